@@ -1,0 +1,113 @@
+"""Runs a one-sample function over a batch, in chunks of one compiled size."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree
+
+from . import trees
+
+T = TypeVar("T")
+
+
+def batch_size(batch: PyTree[Array], name: str) -> int:
+    """The length of the leading axis, which all leaves must share."""
+    sizes = {leaf.shape[0] if leaf.ndim else None for leaf in jax.tree.leaves(batch)}
+    size = sizes.pop() if len(sizes) == 1 else None
+    if size is None:
+        raise ValueError(
+            f"`{name}` needs a leading batch axis that all its arrays share, but has shape "
+            f"{trees.shapes(batch)}."
+        )
+    if size == 0:
+        raise ValueError(f"`{name}` is an empty batch.")
+    return size
+
+
+def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
+    """Converts and checks a user's batch. Values that are traced are left to the status."""
+    traced = trees.is_traced(batch)
+    with jax.ensure_compile_time_eval():
+        batch = trees.as_floats(batch, name)
+    size = batch_size(batch, name)
+    if not traced:
+        for leaf in jax.tree.leaves(batch):
+            finite = np.isfinite(np.asarray(leaf)).reshape(size, -1).all(axis=1)
+            refuse_samples(~finite, f"`{name}` contains NaN or infinity")
+    return batch
+
+
+def refuse_samples(bad: Bool[Array | np.ndarray, " batch"], cause: str) -> None:
+    """Raises if any sample is bad, naming the first."""
+    (indices,) = np.nonzero(np.asarray(bad))
+    if indices.size:
+        others = f" and {indices.size - 1} more" if indices.size > 1 else ""
+        raise ValueError(f"{cause}, in sample {indices[0]}{others}.")
+
+
+def sample_keys(key: PRNGKeyArray, size: int) -> Key[Array, " batch"]:
+    """One key per sample: those given, or a single key folded with each sample's index."""
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    if key.shape == ():
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(size, dtype=np.uint32))
+    if key.shape != (size,):
+        raise ValueError(f"`key` must be one key or {size} keys, but has shape {key.shape}.")
+    return key
+
+
+def default_chunk_size(xs: PyTree[Array]) -> int:
+    """A chunk that stays in cache on a CPU, and fills an accelerator.
+
+    On a CPU it is the same for most batch sizes, so that they share one compilation.
+    """
+    size = batch_size(xs, "xs")
+    entries = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs))
+    if jax.default_backend() != "cpu":
+        return max(1, min(size, 2**20 // entries))
+    fits = max(1, 2 ** round(math.log2(2**13 / entries)))
+    return 1 if size == 1 else min(fits, 16 if size <= 256 else 256)
+
+
+def map_samples(
+    fn: Callable[..., T], shared: Any, xs: PyTree[Array], *rest: PyTree, chunk_size: int | None
+) -> T:
+    """Computes `fn(shared, x, *rest)` for each sample.
+
+    The last chunk is padded with NaN inputs, which every oracle skips.
+    """
+    size = batch_size(xs, "xs")
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"`chunk_size` must be at least 1, but is {chunk_size}.")
+    traced = trees.is_traced((shared, xs, rest))
+    chunk = chunk_size or default_chunk_size(xs)
+    chunk = min(chunk, size) if traced else chunk
+    chunks = _split((xs, rest), chunk)
+    if traced:
+        results = jax.lax.map(lambda part: _map_chunk(fn, shared, part), chunks)
+        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], results)
+    count = -(-size // chunk)
+    parts = [_map_chunk(fn, shared, _select(chunks, np.int32(i))) for i in range(count)]
+    # NumPy joins any number of parts without compiling.
+    return jax.tree.map(lambda *a: jax.device_put(np.concatenate(a)[:size]), *parts)
+
+
+_select = jax.jit(trees.take)
+
+
+@eqx.filter_jit
+def _split(batch: tuple[PyTree, PyTree], chunk: int) -> tuple[PyTree, PyTree]:
+    size = batch_size(batch[0], "xs")
+    index = np.arange(-(-size // chunk) * chunk).reshape(-1, chunk)
+    xs, rest = trees.take(batch, np.minimum(index, size - 1))
+    return jax.vmap(jax.vmap(trees.nan_unless))(index < size, xs), rest
+
+
+@eqx.filter_jit
+def _map_chunk(fn: Callable[..., T], shared: Any, chunk: tuple[PyTree, PyTree]) -> T:
+    return jax.vmap(lambda x, rest: fn(shared, x, *rest))(*chunk)

@@ -1,0 +1,25 @@
+"""Checks of scalar arguments, with messages that name the argument."""
+
+import numbers
+
+import numpy as np
+from jaxtyping import ArrayLike
+
+from . import trees
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    """Raises unless the value is an integer of at least `least`."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise ValueError(f"`{name}` must be an integer of at least {least}, but is {value!r}.")
+
+
+def check_positive(name: str, value: ArrayLike, *, or_zero: bool = False) -> None:
+    """Raises unless every entry is finite and positive. Traced values pass."""
+    if trees.is_traced(value):
+        return
+    array = np.asarray(value, float)
+    bad = ~(np.isfinite(array) & (array >= 0 if or_zero else array > 0))
+    if bad.any():
+        rule = "not negative" if or_zero else "positive"
+        raise ValueError(f"`{name}` must be finite and {rule}, but has the value {array[bad][0]}.")

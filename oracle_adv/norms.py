@@ -1,0 +1,51 @@
+"""Vector norms that neither overflow nor underflow, and have finite gradients at zero."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from . import trees
+
+
+def nonzero(value: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
+    """A safe divisor: the value, with zeros replaced by one."""
+    return jnp.where(value == 0, 1, value)
+
+
+def norm(tree: PyTree[Array], p: float = 2) -> Float[Array, ""]:
+    """The p-norm of all entries. Its gradient at zero is zero."""
+    v = trees.flatten(tree)
+    size = v * jnp.sign(v)  # Unlike `abs`, this has derivative 0 at 0.
+    if p == 1:
+        return jnp.sum(size)
+    if p == math.inf:
+        return jnp.max(size)
+    return _rescaled_norm(size, p)
+
+
+def _plain_norm(size: Float[Array, " size"], p: float) -> Float[Array, ""]:
+    peak = jnp.max(size)
+    return peak * jnp.sum((size / nonzero(peak)) ** p) ** (1 / p)
+
+
+# Differentiating the rescaling would square the peak, which underflows below 1e-19.
+_rescaled_norm = jax.custom_jvp(_plain_norm, nondiff_argnums=(1,))
+
+
+@_rescaled_norm.defjvp
+def _rescaled_norm_jvp(p: float, primals: tuple[Array], tangents: tuple[Array]):
+    (size,), (tangent,) = primals, tangents
+    value = _rescaled_norm(size, p)
+    return value, jnp.sum((size / nonzero(value)) ** (p - 1) * tangent)
+
+
+def normalise(v: Float[Array, " size"], p: float = 2) -> Float[Array, " size"]:
+    """The vector scaled to unit p-norm. Zero stays zero."""
+    return v / nonzero(norm(v, p))
+
+
+def relative(error: Float[Array, " *batch"], size: Float[Array, " *batch"]) -> Array:
+    """`error / size`. Against an all-zero target it is the absolute error."""
+    return error / nonzero(size)

@@ -1,0 +1,218 @@
+"""The oracle protocol."""
+
+import abc
+from collections.abc import Callable
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+from .. import trees
+from ..status import Solution, Status, require
+
+Pullback = Callable[[PyTree[Array]], Solution]
+
+
+class AbstractOracle(eqx.Module):
+    """A trusted solver G, from one input to one output, in physical units.
+
+    Implement `solve` and declare `has_vjp` and `has_jvp`. Where one is true, implement
+    `solve_vjp` or `solve_jvp` too. JAX never differentiates these methods, so they may call out
+    to NumPy. They must work under `jax.jit` and `jax.vmap`, and report failure as a status.
+
+    Drivers pass NaN as the input for padding and for samples that have finished. A costly solver
+    should return at once for those; what it returns is ignored.
+
+    Attributes:
+        has_vjp: Whether `solve_vjp` exists.
+        has_jvp: Whether `solve_jvp` exists.
+    """
+
+    has_vjp: eqx.AbstractVar[bool]
+    has_jvp: eqx.AbstractVar[bool]
+
+    @abc.abstractmethod
+    def solve(self, x: PyTree[Array]) -> Solution:
+        """G(x), with its status."""
+
+    def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+        """G(x), and a function from a cotangent w to J^T w with a status of its own.
+
+        The function must be a pytree, such as a `jax.tree_util.Partial`, and may be called many
+        times.
+        """
+        raise NotImplementedError(f"This {type(self).__name__} has no VJP.")
+
+    def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
+        """G(x) and J v, each with its status."""
+        raise NotImplementedError(f"This {type(self).__name__} has no JVP.")
+
+    @property
+    def noise(self) -> float:
+        """The relative noise of G beyond rounding. It sets finite-difference steps."""
+        return 0.0
+
+    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
+        """The model's input and its target, from one solve. By default, `x` and `G(x)`."""
+        return x, value
+
+    def inputs_only(self) -> "AbstractOracle | None":
+        """An oracle whose `split` gives only the model's input. `None` if that needs no solve."""
+        return None
+
+    def detach_target(self) -> "AbstractOracle | None":
+        """This oracle with derivatives only for the model's input. `None` if none would remain."""
+        return None
+
+    def refined(self) -> "AbstractOracle | None":
+        """A more accurate solver of the same problem with the same shapes, if there is one."""
+        return None
+
+    def advice(self, x: PyTree[Array], status: Status) -> str:
+        """What a user can do about a failed solve of a concrete input."""
+        return ""
+
+    def explain(self, x: PyTree[Array]) -> str:
+        """Solves one concrete input, and says in words how that went."""
+        status = Status(int(checked_solve(self, trees.as_floats(x, "x")).status))
+        return f"{status.name}. {self.advice(x, status)}".strip()
+
+    def __call__(self, x: PyTree[Array]) -> PyTree[Array]:
+        """G(x), or NaN on failure. Composes with `jit` and `vmap`, and `grad` if `has_vjp`."""
+        return _call(self, trees.as_floats(x, "x"))
+
+    def vjp(self, x: PyTree[Array]) -> tuple[PyTree[Array], Callable[[PyTree], PyTree]]:
+        """G(x), and a pullback that maps w to J^T w, shaped like `x`. NaN on failure."""
+        solution, pullback = checked_vjp(self, trees.as_floats(x, "x"))
+        return solution.value, jax.tree_util.Partial(_value_of, pullback)
+
+    def jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[PyTree[Array], PyTree[Array]]:
+        """G(x) and J v. NaN on failure."""
+        x = trees.as_floats(x, "x")
+        solution, tangent = checked_jvp(self, x, _conform(v, x, "tangent"))
+        return solution.value, tangent.value
+
+
+class AbstractJaxOracle(AbstractOracle):
+    """An oracle that JAX can differentiate. Implement `evaluate`; the protocol follows from it.
+
+    `jax.grad` of a call also reaches the oracle's own parameters, such as a viscosity.
+    """
+
+    @abc.abstractmethod
+    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
+        """G(x), written for `jax.jvp` if `forward_mode` and for `jax.vjp` otherwise."""
+
+    def solve(self, x: PyTree[Array]) -> Solution:
+        return self.evaluate(x, forward_mode=False)
+
+    def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+        value, pullback, status = jax.vjp(lambda x: self._pair(x, False), x, has_aux=True)
+        return Solution(value, status), jax.tree_util.Partial(_jax_pullback, pullback)
+
+    def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
+        value, tangent, status = jax.jvp(lambda x: self._pair(x, True), (x,), (v,), has_aux=True)
+        return Solution(value, status), Solution(tangent)
+
+    def _pair(self, x: PyTree[Array], forward_mode: bool) -> tuple[PyTree[Array], Int[Array, ""]]:
+        solution = self.evaluate(x, forward_mode=forward_mode)
+        return solution.value, solution.status
+
+
+class AbstractTimeOracle(AbstractOracle):
+    """An oracle that advances a state in time, so that its output can be its next input.
+
+    Attributes:
+        time: How far one solve advances.
+    """
+
+    time: eqx.AbstractVar[float]
+
+    @abc.abstractmethod
+    def over(self, interval: float) -> Self:
+        """The same oracle, advancing by `interval` instead."""
+
+
+@eqx.filter_jit
+def checked_solve(oracle: AbstractOracle, x: PyTree[Array]) -> Solution:
+    """`oracle.solve`, with NaN exactly where the status is a failure."""
+    return oracle.solve(x).checked(_input_status(x))
+
+
+@eqx.filter_jit
+def checked_vjp(oracle: AbstractOracle, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+    """`oracle.solve_vjp`, with NaN exactly where the status is a failure."""
+    if not oracle.has_vjp:
+        raise NotImplementedError(f"This {type(oracle).__name__} has no VJP: `has_vjp` is false.")
+    solution, pullback = oracle.solve_vjp(x)
+    solution = solution.checked(_input_status(x))
+    return solution, _CheckedPullback(pullback, solution)
+
+
+@eqx.filter_jit
+def checked_jvp(
+    oracle: AbstractOracle, x: PyTree[Array], v: PyTree[Array]
+) -> tuple[Solution, Solution]:
+    """`oracle.solve_jvp`, with NaN exactly where the status is a failure."""
+    if not oracle.has_jvp:
+        raise NotImplementedError(f"This {type(oracle).__name__} has no JVP: `has_jvp` is false.")
+    solution, tangent = oracle.solve_jvp(x, v)
+    solution = solution.checked(_input_status(x))
+    return solution, tangent.checked(solution.status, nonfinite=Status.GRADIENT_FAILED)
+
+
+def _input_status(x: PyTree[Array]) -> Int[Array, ""]:
+    return require(trees.all_finite(x), Status.INVALID_INPUT)
+
+
+def _conform(vector: PyTree, like: PyTree[Array], name: str) -> PyTree[Array]:
+    if trees.shapes(vector) != trees.shapes(like):
+        raise ValueError(
+            f"The {name} has shape {trees.shapes(vector)}, but must have {trees.shapes(like)}."
+        )
+    return jax.tree.map(lambda v, leaf: jnp.asarray(v).astype(leaf.dtype), vector, like)
+
+
+class _CheckedPullback(eqx.Module):
+    pullback: Pullback
+    solution: Solution
+
+    @eqx.filter_jit
+    def __call__(self, w: PyTree[Array]) -> Solution:
+        gradient = self.pullback(_conform(w, self.solution.value, "cotangent"))
+        return gradient.checked(self.solution.status, nonfinite=Status.GRADIENT_FAILED)
+
+
+def _value_of(pullback: Pullback, w: PyTree[Array]) -> PyTree[Array]:
+    return pullback(w).value
+
+
+def _jax_pullback(pullback: Callable, w: PyTree[Array]) -> Solution:
+    (gradient,) = pullback(w)
+    return Solution(gradient)
+
+
+def _call(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
+    if isinstance(oracle, AbstractJaxOracle) and oracle.has_vjp:
+        return checked_solve(oracle, x).value
+    return _call_by_protocol(x, oracle)
+
+
+@eqx.filter_custom_vjp
+def _call_by_protocol(x: PyTree[Array], oracle: AbstractOracle) -> PyTree[Array]:
+    return checked_solve(oracle, x).value
+
+
+@_call_by_protocol.def_fwd
+def _call_forward(_perturbed: PyTree, x: PyTree[Array], oracle: AbstractOracle):
+    solution, pullback = checked_vjp(oracle, x)
+    return solution.value, pullback
+
+
+@_call_by_protocol.def_bwd
+def _call_backward(pullback: _CheckedPullback, w: PyTree, *_):
+    # Outputs that the caller does not use get `None` as their cotangent.
+    dense = lambda leaf, part: jnp.zeros_like(leaf) if part is None else part
+    return pullback(jax.tree.map(dense, pullback.solution.value, w)).value

@@ -1,0 +1,179 @@
+"""Semilinear equations on periodic grids, solved in Fourier space."""
+
+import abc
+import dataclasses
+import math
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float, Inexact, Int
+
+from .. import trees
+from ..checks import check_count, check_positive
+from ..status import Solution, Status
+from .base import AbstractJaxOracle, AbstractOracle, AbstractTimeOracle
+from .etdrk4 import to_complex, to_real
+from .grid import FourierGrid
+from .stepping import fixed_step_count, integrate
+
+Field = Float[Array, " *shape"]
+Spectrum = Complex[Array, " *modes"]
+
+_CHECKPOINT_BYTES = 2**26
+
+
+class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
+    """The map from u(0) to u(time) for du/dt = L u + N(u) on a periodic grid, by ETDRK4.
+
+    Subclass it with `num_dims`, `linear` and `nonlinear`, and get both derivative modes, step
+    control and status. Modes that the 2/3 rule drops evolve under L alone. Axis 0 is x.
+
+    Attributes:
+        num_dims: The number of space dimensions: a class variable.
+        num_species: `None` for one field; else inputs have a leading axis of this length.
+        num_points: Points on each axis, without the end point.
+        length: The period of each axis.
+        time: The final time.
+        dt: `None` gives each input the steps that it needs. A number fixes them: the fewest equal
+            steps that are no longer than this.
+        tolerance: With `dt=None`, the largest relative error estimate of a block of four steps.
+            The final error is about proportional to it.
+        max_steps: The most time steps that one solve may take.
+        checkpoints: How many states a gradient keeps. Steps between them are recomputed. The
+            default is up to 256, within 64 MiB a sample.
+    """
+
+    num_dims: eqx.AbstractClassVar[int]
+    num_species: ClassVar[int | None] = None
+    has_vjp: ClassVar[bool] = True
+    has_jvp: ClassVar[bool] = True
+
+    num_points: int = eqx.field(static=True)
+    _: dataclasses.KW_ONLY
+    length: float = eqx.field(static=True)
+    time: float = eqx.field(static=True)
+    dt: float | None = eqx.field(default=None, static=True)
+    tolerance: float = eqx.field(default=1e-5, static=True)
+    max_steps: int = eqx.field(default=200_000, static=True)
+    checkpoints: int | None = eqx.field(default=None, static=True)
+
+    def __check_init__(self):
+        check_count("num_points", self.num_points, least=6)
+        check_count("max_steps", self.max_steps)
+        for name in ("length", "time", "tolerance"):
+            check_positive(name, getattr(self, name))
+        if self.checkpoints is not None:
+            check_count("checkpoints", self.checkpoints)
+        if self.dt is not None:
+            check_positive("dt", self.dt)
+            if (steps := fixed_step_count(self.time, self.dt)) > self.max_steps:
+                raise ValueError(
+                    f"`dt={self.dt}` needs {steps} steps, more than `max_steps={self.max_steps}`."
+                )
+
+    @abc.abstractmethod
+    def linear(self, grid: FourierGrid) -> Inexact[Array, "..."]:
+        """The symbol of L at `grid.k`, real or complex. For diffusion, `-nu * grid.k_squared`."""
+
+    @abc.abstractmethod
+    def nonlinear(self, u_hat: Spectrum, grid: FourierGrid) -> Spectrum:
+        """The modes of N(u), from the modes of u. Use `grid.to_physical` and `grid.to_spectral`."""
+
+    def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
+        """An optional stability limit on the step, such as a CFL condition.
+
+        The error estimate sees only the modes that the solution contains. A limit also keeps
+        derivatives right in directions that it does not contain.
+        """
+        return jnp.full_like(grid.length, jnp.inf)
+
+    def drift(self, u_hat: Spectrum, grid: FourierGrid) -> tuple[Spectrum, Spectrum] | None:
+        """An optional change of frame that allows longer steps, used when `dt` is `None`.
+
+        Returns a constant part to take out before the solve and put back after it, and the
+        symbol of the motion that this part causes.
+        """
+        return None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one input, and of one output."""
+        species = () if self.num_species is None else (self.num_species,)
+        return species + (self.num_points,) * self.num_dims
+
+    def over(self, interval: float) -> Self:
+        share = math.ceil(self._checkpoints() * min(1, interval / self.time))
+        checkpoints = min(self._checkpoints(), max(share, 16))
+        return dataclasses.replace(self, time=interval, checkpoints=checkpoints)
+
+    def evaluate(self, x: Field, *, forward_mode: bool) -> Solution:
+        return self._integrate(x, forward_mode)[0]
+
+    @eqx.filter_jit
+    def num_steps(self, x: Field) -> Int[Array, ""]:
+        """How many time steps this input takes, rejected ones included."""
+        return self._integrate(trees.as_floats(x, "x"), False)[1]
+
+    def advice(self, x: Field, status: Status) -> str:
+        if status == Status.MAX_STEPS:
+            return (
+                f"This input needs more than `max_steps={self.max_steps}` time steps, or its "
+                "solution blows up. Check its units, or raise the limit."
+            )
+        if status != Status.UNSTABLE:
+            return ""
+        # Only a solve can tell that a step is stable, so halve until one is.
+        steps = fixed_step_count(self.time, self.dt or self.time)
+        while (steps := 2 * steps) <= self.max_steps:
+            dt = float(f"{self.time / steps:.2g}")
+            finer = dataclasses.replace(self, dt=dt, max_steps=2 * self.max_steps)
+            if jnp.isfinite(finer(x)).all():
+                return f"`dt={self.dt}` is too long for this input. Use `dt={dt}`, or `dt=None`."
+        return f"No step within `max_steps={self.max_steps}` is stable for this input."
+
+    def _checkpoints(self) -> int:
+        state_bytes = 4 * math.prod(self.shape) * (2 / 3) ** self.num_dims
+        return self.checkpoints or int(np.clip(_CHECKPOINT_BYTES / state_bytes, 16, 256))
+
+    def _integrate(self, x: Field, forward_mode: bool) -> tuple[Solution, Int[Array, ""]]:
+        if trees.shapes(x) != self.shape:
+            raise ValueError(
+                f"This {type(self).__name__} takes one input of shape {self.shape}, but got "
+                f"{trees.shapes(x)}. Check `num_points`, and the batch axis: drivers need one, "
+                "while a direct call takes a single sample."
+            )
+        grid = FourierGrid(self.num_dims, self.num_points, jnp.asarray(self.length, x.dtype))
+        u_hat = grid.to_spectral(x)
+        drift = self.drift(u_hat, grid) if self.dt is None else None
+        solution, steps = integrate(
+            self.linear(grid),
+            lambda y: to_real(self.nonlinear(to_complex(y), grid).astype(u_hat.dtype)),
+            lambda y: self.max_step(to_complex(y), grid),
+            to_real(u_hat if drift is None else u_hat - drift[0]),
+            time=self.time,
+            dt=self.dt,
+            tolerance=self.tolerance,
+            max_steps=self.max_steps,
+            checkpoints=self._checkpoints(),
+            forward_mode=forward_mode,
+        )
+        u_hat = to_complex(solution.value)
+        if drift is not None:
+            u_hat = u_hat * jnp.exp(self.time * drift[1]) + drift[0]
+        value = grid.to_physical(u_hat) + self._dropped_modes(x, grid)
+        return Solution(value, solution.status), steps
+
+    def _dropped_modes(self, x: Field, grid: FourierGrid) -> Field:
+        """The part of the solution above the cutoff."""
+        axes = tuple(range(-self.num_dims, 0))
+        complete = FourierGrid(self.num_dims, self.num_points, grid.length, complete=True)
+        modes = np.abs(np.fft.fftfreq(self.num_points, 1 / self.num_points))
+        dropped = np.max(np.meshgrid(*[modes] * self.num_dims), axis=0) > grid.cutoff + 0.5
+        dropped = jnp.broadcast_to(dropped, x.shape)
+        symbol = jnp.where(dropped, jnp.broadcast_to(self.linear(complete), x.shape), 0)
+        x_hat = jnp.fft.fftn(x.astype(jnp.promote_types(x.dtype, jnp.complex64)), axes=axes)
+        evolved = jnp.where(dropped, x_hat * jnp.exp(self.time * symbol).astype(x_hat.dtype), 0)
+        return jnp.fft.ifftn(evolved, axes=axes).real

@@ -1,0 +1,190 @@
+"""Step size control for ETDRK4, and the Diffrax solve that uses it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from diffrax import RESULTS
+from jaxtyping import Array, Float, Inexact, PyTree
+
+from .. import trees
+from ..norms import nonzero, norm
+from ..status import Solution, Status, first_failure, require
+from .etdrk4 import ETDRK4
+
+State = Float[Array, "2 *modes"]
+Time = Float[Array, ""]
+
+BLOCK = 4  # ETDRK4 steps in one Diffrax step, which is also the distance between checkpoints.
+_RUNGS = 4  # Step sizes to choose from in each factor of two.
+_UNSTABLE_ERROR = 0.05  # A fixed step with a larger relative error has left the solution.
+
+
+def _relative_error(y0: State, y1: State, y_error: State) -> Float[Array, ""]:
+    error = norm(y_error) / nonzero(jnp.maximum(norm(y0), norm(y1)))
+    return jnp.where(jnp.isfinite(error), error, jnp.inf)
+
+
+class _AdaptiveSteps(diffrax.AbstractStepSizeController):
+    """Takes the longest blocks that the error estimate and the stability limit allow.
+
+    Lengths come from a fixed ladder, so they are piecewise constant in the input. That makes the
+    derivative at fixed steps the derivative of the whole solve.
+    """
+
+    end: Time
+    tolerance: float
+    max_step: Callable[[State], Time]
+    max_steps: int
+
+    def wrap(self, direction: Any) -> "_AdaptiveSteps":
+        return self
+
+    def _next_time(self, t: Time, wanted: Time, y: State) -> Time:
+        wanted = jnp.minimum(wanted, BLOCK * jax.lax.stop_gradient(self.max_step(y)))
+        rung = self.end * jnp.exp2(jnp.floor(_RUNGS * jnp.log2(wanted / self.end)) / _RUNGS)
+        blocks = jnp.ceil((self.end - t) / rung - 0.01)
+        return jnp.where(blocks > 1, t + (self.end - t) / blocks, self.end)
+
+    def init(self, terms, t0, t1, y0, dt0, args, func, error_order):  # pyright: ignore
+        y0, slope = jax.lax.stop_gradient((y0, terms.vf(t0, y0, args)))
+        turnover = norm(y0) / norm(slope)
+        wanted = BLOCK * self.tolerance**0.25 * turnover
+        return self._next_time(t0, jnp.where(wanted > 0, wanted, self.end), y0), None  # pyright: ignore
+
+    def adapt_step_size(self, t0, t1, y0, y1, args, y_error, error_order, state):  # pyright: ignore
+        y0, y1, y_error = jax.lax.stop_gradient((y0, y1, y_error))
+        ratio = _relative_error(y0, y1, y_error) / self.tolerance  # pyright: ignore
+        keep = ratio <= 1
+        wanted = (t1 - t0) * jnp.clip(0.9 * ratio**-0.25, 0.2, 4)
+        start = jnp.where(keep, t1, t0)
+        stop = self._next_time(start, wanted, jnp.where(keep, y1, y0))
+        # Give up at once on steps so short that even a hundredfold recovery would not finish.
+        feasible = (stop - start) * (100.0 * self.max_steps / BLOCK) >= self.end - start
+        result = RESULTS.where(feasible, RESULTS.successful, RESULTS.max_steps_reached)
+        return keep, start, stop, False, None, result
+
+
+class _FixedSteps(diffrax.AbstractStepSizeController):
+    """Takes equal blocks, and stops where they turn unstable while still finite."""
+
+    end: Time
+    blocks: int
+
+    def wrap(self, direction: Any) -> "_FixedSteps":
+        return self
+
+    def _time(self, block: Array) -> Time:
+        return jnp.where(block < self.blocks, block * (self.end / self.blocks), self.end)
+
+    def init(self, terms, t0, t1, y0, dt0, args, func, error_order):  # pyright: ignore
+        block = jnp.ones_like(self.end)
+        return self._time(block), block
+
+    def adapt_step_size(self, t0, t1, y0, y1, args, y_error, error_order, block):  # pyright: ignore
+        error = _relative_error(*jax.lax.stop_gradient((y0, y1, y_error)))  # pyright: ignore
+        result = RESULTS.where(error < _UNSTABLE_ERROR, RESULTS.successful, RESULTS.nonfinite)
+        return True, t1, self._time(block + 1), False, block + 1, result
+
+
+class _Rejectable(diffrax.AbstractWrappedSolver):
+    """Keeps the NaN of a rejected step out of the gradient, where 0 * NaN would spread it."""
+
+    solver: ETDRK4
+
+    @property
+    def term_structure(self):  # pyright: ignore
+        return self.solver.term_structure
+
+    @property
+    def interpolation_cls(self):  # pyright: ignore
+        return self.solver.interpolation_cls
+
+    def init(self, *args: Any) -> None:  # pyright: ignore
+        return self.solver.init(*args)
+
+    def func(self, *args: Any) -> Array:  # pyright: ignore
+        return self.solver.func(*args)
+
+    def step(self, terms, t0, t1, y0, args, solver_state, made_jump):
+        block = lambda y: self.solver.step(terms, t0, t1, y, args, None, made_jump)[:2]
+        y1, error = _call_block((eqx.filter_closure_convert(block, y0), y0))
+        return y1, error, {"y0": y0, "y1": y1}, None, RESULTS.successful
+
+
+def _apply(block_and_state: tuple[Callable, State]) -> tuple[State, State]:
+    block, y = block_and_state
+    return block(y)
+
+
+_call_block = eqx.filter_custom_vjp(_apply)
+
+
+@_call_block.def_fwd
+def _call_block_forward(perturbed: PyTree, block_and_state: tuple[Callable, State]):
+    moving, fixed = eqx.partition(block_and_state, perturbed)
+    y1, pullback, error = jax.vjp(lambda m: _apply(eqx.combine(m, fixed)), moving, has_aux=True)
+    return (y1, error), pullback
+
+
+@_call_block.def_bwd
+def _call_block_backward(pullback: Callable, cotangents: tuple[State, Any], *_):
+    (gradient,) = pullback(cotangents[0])
+    used = jnp.any(cotangents[0] != 0)
+    return trees.where(used, gradient, jax.tree.map(jnp.zeros_like, gradient))
+
+
+def fixed_step_count(time: float, dt: float) -> int:
+    """The fewest equal steps that are no longer than `dt`, up to rounding."""
+    return math.ceil(time / dt * (1 - 1e-7))
+
+
+def integrate(
+    linear: Inexact[Array, "..."],
+    nonlinear: Callable[[State], State],
+    max_step: Callable[[State], Time],
+    y0: State,
+    *,
+    time: float,
+    dt: float | None,
+    tolerance: float,
+    max_steps: int,
+    checkpoints: int,
+    forward_mode: bool,
+) -> tuple[Solution, Array]:
+    """Solves dy/dt = linear * y + nonlinear(y). Returns y(time) and the number of steps tried."""
+    end = jnp.asarray(time, y0.dtype)
+    if dt is None:
+        substeps, blocks = BLOCK, -(-max_steps // BLOCK)
+        controller = _AdaptiveSteps(end, tolerance, max_step, max_steps)
+    else:
+        steps = fixed_step_count(time, dt)
+        substeps = max(n for n in range(1, 2 * BLOCK + 1) if steps % n == 0)
+        blocks = steps // substeps
+        controller = _FixedSteps(end, blocks)
+    solver = ETDRK4(linear, substeps)
+    reverse = diffrax.RecursiveCheckpointAdjoint(checkpoints)
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda t, y, args: nonlinear(y)),
+        _Rejectable(solver) if dt is None and not forward_mode else solver,
+        jnp.zeros_like(end),
+        end,
+        None,
+        y0,
+        stepsize_controller=controller,
+        adjoint=diffrax.ForwardMode() if forward_mode else reverse,
+        max_steps=blocks,
+        throw=False,
+    )
+    status = first_failure(
+        require(trees.all_finite(y0), Status.INVALID_INPUT),
+        require(
+            solution.result == RESULTS.successful,
+            Status.MAX_STEPS if dt is None else Status.UNSTABLE,
+        ),
+    )
+    return Solution(solution.ys[0], status), solution.stats["num_steps"] * substeps  # pyright: ignore

@@ -1,0 +1,98 @@
+"""Per-sample status codes, and values that carry one."""
+
+import enum
+import functools
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+
+from . import trees
+
+
+class Status(enum.IntEnum):
+    """What happened to one sample. Arrays hold these as `int32`; zero is success.
+
+    Attributes:
+        OK: Success.
+        INVALID_INPUT: The input is not finite, or outside the oracle's or constraint's domain.
+        NONFINITE: The solver produced NaN or infinity.
+        UNSTABLE: A fixed time step is too large for this input.
+        MAX_STEPS: The input needs more time steps than the limit.
+        NOT_CONVERGED: An iterative solve did not reach its tolerance.
+        FAILED: A user's solver reported failure.
+        MODEL_NONFINITE: The model produced NaN or infinity.
+        GRADIENT_FAILED: The value is good, but its derivative could not be computed.
+        NO_GRADIENT: The model gave no gradient, so the attack could not search.
+    """
+
+    OK = 0
+    INVALID_INPUT = 1
+    NONFINITE = 2
+    UNSTABLE = 3
+    MAX_STEPS = 4
+    NOT_CONVERGED = 5
+    FAILED = 6
+    MODEL_NONFINITE = 7
+    GRADIENT_FAILED = 8
+    NO_GRADIENT = 9
+
+    @staticmethod
+    def summarise(statuses: Int[ArrayLike, " *batch"]) -> str:
+        """Counts the failures of a batch, as in `"2 UNSTABLE, 1 NONFINITE"`."""
+        codes, counts = np.unique(np.asarray(statuses), return_counts=True)
+        pairs = zip(codes.tolist(), counts.tolist(), strict=True)
+        return ", ".join(f"{count} {Status(code).name}" for code, count in pairs if code)
+
+
+def require(condition: Bool[ArrayLike, ""], otherwise: Status) -> Int[Array, ""]:
+    """`OK` where the condition holds, else the given failure."""
+    return jnp.where(condition, np.int32(Status.OK), np.int32(otherwise))
+
+
+def first_failure(*statuses: Int[Array, ""]) -> Int[Array, ""]:
+    """The first status that is not `OK`, or `OK`."""
+    return functools.reduce(lambda a, b: jnp.where(a != 0, a, b), statuses)
+
+
+def as_status(status: ArrayLike) -> Int[Array, ""]:
+    """Reads a `Status` code, or a boolean that is true on success. Other codes are `FAILED`."""
+    status = jnp.asarray(int(status) if isinstance(status, Status) else status)
+    if status.dtype == bool:
+        return require(status, Status.FAILED)
+    status = status.astype(jnp.int32)
+    return jnp.where((status >= 0) & (status < len(Status)), status, np.int32(Status.FAILED))
+
+
+class Solution(eqx.Module):
+    """A value or a derivative from an oracle, with the status of the solve that made it.
+
+    Attributes:
+        value: An array, or a pytree of arrays.
+        status: A [`Status`][oracle_adv.Status] code. It may be given as a boolean that is true
+            on success.
+    """
+
+    value: PyTree[Array]
+    status: Int[Array, " *batch"]
+
+    def __init__(self, value: PyTree[Array], status: ArrayLike = Status.OK):
+        self.value = value
+        self.status = as_status(status)
+
+    @property
+    def ok(self) -> Bool[Array, " *batch"]:
+        """Whether the solve succeeded."""
+        return self.status == 0
+
+    def checked(self, *earlier: Int[Array, ""], nonfinite: Status = Status.NONFINITE) -> "Solution":
+        """One sample's solution with value and status in agreement: NaN exactly on failure.
+
+        Args:
+            *earlier: Statuses of the work that this depends on. They take precedence.
+            nonfinite: The status for a value that claims success but is not finite.
+        """
+        finite = require(trees.all_finite(self.value), nonfinite)
+        status = first_failure(*earlier, self.status, finite)
+        return Solution(trees.nan_unless(status == 0, self.value), status)

@@ -1,0 +1,98 @@
+"""Small operations on pytrees of arrays."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+T = TypeVar("T")
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf is a tracer, so that its value cannot be read now."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def parameter(value: Any) -> Array:
+    """A number as an array leaf. It stays float64 until it is cast to an input's dtype."""
+    return value if is_traced(value) else np.asarray(value, np.float64)  # pyright: ignore
+
+
+def as_floats(tree: PyTree, name: str) -> PyTree[Array]:
+    """Converts a user's arrays to JAX, and refuses those that cannot be differentiated."""
+    tree = jax.tree.map(jnp.asarray, tree)
+    for leaf in jax.tree.leaves(tree):
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise TypeError(
+                f"`{name}` has dtype {leaf.dtype}, but must hold real floating-point values. "
+                "Convert it to the physical values first, for instance with `.astype('float32')`."
+            )
+    return tree
+
+
+def shapes(tree: PyTree) -> PyTree:
+    """The tree with each leaf replaced by its shape, for comparisons and messages."""
+    return jax.tree.map(jnp.shape, tree)
+
+
+def all_finite(tree: PyTree[Array]) -> Bool[Array, ""]:
+    """Whether no entry is NaN or infinite."""
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+def nan_unless(condition: Bool[ArrayLike, ""], tree: T) -> T:
+    """The tree, or NaN. It multiplies, so that derivatives become NaN too."""
+    return jax.tree.map(lambda a: a * jnp.where(condition, 1, jnp.nan).astype(a.dtype), tree)
+
+
+def where(condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
+    """Picks one of two trees of the same structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def take(tree: T, index: Any) -> T:
+    """Indexes the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def flatten(tree: PyTree[Array]) -> Float[Array, " size"]:
+    """All entries as one vector, in the widest of the leaves' dtypes."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def unflatten(vector: Float[Array, " size"], like: T) -> T:
+    """The inverse of `flatten`."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    pairs = zip(parts, leaves, strict=True)
+    return structure.unflatten([p.reshape(leaf.shape).astype(leaf.dtype) for p, leaf in pairs])
+
+
+def broadcast_like(value: PyTree, like: T, name: str) -> T:
+    """Spreads a scalar, an array or a prefix tree over one sample's shapes and dtypes."""
+    try:
+        return jax.tree.map(
+            lambda v, leaf: jnp.broadcast_to(jnp.asarray(v).astype(leaf.dtype), leaf.shape),
+            jax.tree.broadcast(value, like),
+            like,
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` has shape {shapes(value)}, which does not fit one sample of shape "
+            f"{shapes(like)}."
+        ) from error
+
+
+class Frozen(eqx.Module):
+    """Marks a part of a model that training leaves alone.
+
+    Attributes:
+        value: Any pytree.
+    """
+
+    value: Any
