@@ -23,3 +23,17 @@ def check_positive(name: str, value: ArrayLike, *, or_zero: bool = False) -> Non
     if bad.any():
         rule = "not negative" if or_zero else "positive"
         raise ValueError(f"`{name}` must be finite and {rule}, but has the value {array[bad][0]}.")
+
+
+def check_exponent(name: str, value: float) -> None:
+    """Raises unless the value is the exponent of a norm."""
+    if not isinstance(value, numbers.Real) or not value >= 1:
+        raise ValueError(f"`{name}` must be a number from 1 to infinity, but is {value!r}.")
+
+
+def check_type(name: str, value: object, kind: type, example: str) -> None:
+    """Raises unless the value is an instance, and shows one."""
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"`{name}` must be an {kind.__name__}, such as `{example}`, but is {value!r:.80}."
+        )

@@ -19,7 +19,13 @@ def is_traced(tree: PyTree) -> bool:
 
 def parameter(value: Any) -> Array:
     """A number as an array leaf. It stays float64 until it is cast to an input's dtype."""
-    return value if is_traced(value) else np.asarray(value, np.float64)  # pyright: ignore
+    return jnp.asarray(value) if is_traced(value) else np.asarray(value, np.float64)  # pyright: ignore
+
+
+def parameters(tree: T) -> T:
+    """`parameter` of every leaf. A list of numbers counts as one array."""
+    numbers = lambda node: isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+    return jax.tree.map(parameter, tree, is_leaf=numbers)
 
 
 def as_floats(tree: PyTree, name: str) -> PyTree[Array]:
@@ -41,7 +47,7 @@ def shapes(tree: PyTree) -> PyTree:
 
 def all_finite(tree: PyTree[Array]) -> Bool[Array, ""]:
     """Whether no entry is NaN or infinite."""
-    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool))
 
 
 def nan_unless(condition: Bool[ArrayLike, ""], tree: T) -> T:
@@ -59,10 +65,24 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def add(*terms: T) -> T:
+    """The sum of trees of the same structure."""
+    return jax.tree.map(lambda first, *rest: sum(rest, first), *terms)
+
+
+def dtype_of(tree: PyTree[Array]) -> np.dtype:
+    """The widest of the leaves' dtypes."""
+    return np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(tree)))
+
+
+def cast(tree: T, dtype: np.dtype) -> T:
+    """Every leaf in one dtype."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(dtype), tree)
+
+
 def flatten(tree: PyTree[Array]) -> Float[Array, " size"]:
     """All entries as one vector, in the widest of the leaves' dtypes."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(cast(tree, dtype_of(tree)))])
 
 
 def unflatten(vector: Float[Array, " size"], like: T) -> T:

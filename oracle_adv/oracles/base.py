@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -58,17 +58,13 @@ class AbstractOracle(eqx.Module):
         """The model's input and its target, from one solve. By default, `x` and `G(x)`."""
         return x, value
 
-    def inputs_only(self) -> "AbstractOracle | None":
-        """An oracle whose `split` gives only the model's input. `None` if that needs no solve."""
-        return None
+    def inputs_only(self) -> "AbstractOracle":
+        """An oracle that does only the work that the model's input needs, and has no target."""
+        return NoSolve()
 
-    def detach_target(self) -> "AbstractOracle | None":
-        """This oracle with derivatives only for the model's input. `None` if none would remain."""
-        return None
-
-    def refined(self) -> "AbstractOracle | None":
-        """A more accurate solver of the same problem with the same shapes, if there is one."""
-        return None
+    def detach_target(self) -> "AbstractOracle":
+        """This oracle, with no derivative through the target."""
+        return _Detached(self)
 
     def advice(self, x: PyTree[Array], status: Status) -> str:
         """What a user can do about a failed solve of a concrete input."""
@@ -133,6 +129,25 @@ class AbstractTimeOracle(AbstractOracle):
     @abc.abstractmethod
     def over(self, interval: float) -> Self:
         """The same oracle, advancing by `interval` instead."""
+
+
+class NoSolve(AbstractJaxOracle):
+    """Hands the input straight to the model, and gives no target."""
+
+    has_vjp: ClassVar[bool] = True
+    has_jvp: ClassVar[bool] = True
+
+    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
+        return Solution(None)
+
+
+class _Detached(AbstractJaxOracle):
+    oracle: AbstractOracle
+    has_vjp: ClassVar[bool] = True
+    has_jvp: ClassVar[bool] = True
+
+    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
+        return self.oracle.solve(jax.lax.stop_gradient(x))
 
 
 @eqx.filter_jit

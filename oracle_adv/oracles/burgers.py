@@ -31,7 +31,7 @@ class Burgers(AbstractSpectralPDE):
     viscosity: Float[Array, ""] = eqx.field(default=1e-3, converter=trees.parameter)
     length: float = eqx.field(default=2.0, static=True)
     time: float = eqx.field(default=1.0, static=True)
-    tolerance: float = eqx.field(default=1e-4, static=True)
+    tolerance: float = eqx.field(default=2e-4, static=True)
 
     def __check_init__(self):
         check_positive("viscosity", self.viscosity)
@@ -51,7 +51,7 @@ class Burgers(AbstractSpectralPDE):
         courant = jnp.clip(20 / cell_reynolds, 0.3, 2.7)
         # A step is stable if it meets the CFL condition, or if viscosity damps the modes that
         # break it.
-        return jnp.maximum(courant / (speed * grid.k[0][-1]), 4 * viscosity / speed**2)
+        return jnp.maximum(courant / (speed * grid.k[0][-1]), 4.6 * viscosity / speed**2)
 
     def drift(self, u_hat: Spectrum, grid: FourierGrid) -> tuple[Spectrum, Spectrum]:
         # The equation is Galilean invariant: in the frame of the mean, shocks barely move.

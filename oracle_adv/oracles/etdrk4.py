@@ -113,31 +113,37 @@ class ETDRK4(diffrax.AbstractSolver):
         e, e2, *weights = coefficients(h * self.linear.astype(dtype))
         q, f1, f2, f3 = (h * weight for weight in weights)
 
-        def substep(carry: tuple[Array, Array, Array, Array], time_and_weight: tuple[Array, Array]):
-            (y, n_y, stage_gap, difference), (t, weight) = carry, time_and_weight
+        # Two parts make the error estimate. The gap between the last stage and N at the new state
+        # is blind to an N that varies too fast for the step, which its fourth difference shows.
+        stencil = np.zeros(self.substeps + 1, y0.dtype)
+        if self.substeps >= 4:
+            stencil[:5] = np.array([1, -4, 6, -4, 1]) / 2
+
+        def observe(n_y: Array, n_c: Array, sums: tuple[Array, Array], index: Any):
+            n_y, n_c = jax.lax.stop_gradient((n_y, n_c))
+            gap = jnp.where(index > 0, jnp.abs(n_y - n_c), 0)
+            return sums[0] + gap, sums[1] + jnp.asarray(stencil)[index] * n_y
+
+        def substep(carry: tuple[Array, Array, tuple[Array, Array]], index: Array):
+            y, n_c, sums = carry
+            t = t0 + tick * index.astype(tick.dtype)
+            n_y = terms.vf(t, y, args)
+            sums = observe(n_y, n_c, sums, index)
             decayed = _times(e2, y)
             a = decayed + _times(q, n_y)
             n_a = terms.vf(t + tick / 2, a, args)
             n_b = terms.vf(t + tick / 2, decayed + _times(q, n_a), args)
             n_c = terms.vf(t + tick, _times(e2, a) + _times(q, 2 * n_b - n_y), args)
             y = _times(e, y) + _times(f1, n_y) + _times(2 * f2, n_a + n_b) + _times(f3, n_c)
-            n_y = terms.vf(t + tick, y, args)
-            gap, term = jax.lax.stop_gradient((n_y - n_c, weight * n_y))
-            return (y, n_y, stage_gap + jnp.abs(gap), difference + term), None
+            return (y, jax.lax.stop_gradient(n_c), sums), None
 
-        # Two parts make the error estimate. The gap between the last stage and the new state is
-        # blind to an N that varies too fast for the step, which its fourth difference shows.
-        stencil = np.zeros(self.substeps + 1, y0.dtype)
-        if self.substeps >= 4:
-            stencil[:5] = np.array([1, -4, 6, -4, 1]) / 2
-        n_0 = terms.vf(t0, y0, args)
-        start = (y0, n_0, jnp.zeros_like(y0.real), stencil[0] * jax.lax.stop_gradient(n_0))
-        times = t0 + tick * jnp.arange(self.substeps, dtype=tick.dtype)
-        (y1, _, stage_gap, difference), _ = jax.lax.scan(substep, start, (times, stencil[1:]))
-        error = _times(jnp.abs(f3), stage_gap + jnp.abs(difference)).astype(y0.dtype)
-        error = jax.lax.stop_gradient(error)
+        zero = jnp.zeros_like(y0)
+        start = (y0, zero, (zero.real, zero))
+        (y1, n_c, sums), _ = jax.lax.scan(substep, start, jnp.arange(self.substeps))
+        gap, difference = observe(terms.vf(t1, y1, args), n_c, sums, self.substeps)
+        error = _times(jax.lax.stop_gradient(jnp.abs(f3)), gap + jnp.abs(difference))
         finite = jnp.isfinite(y1).all()
         result = diffrax.RESULTS.where(
             finite, diffrax.RESULTS.successful, diffrax.RESULTS.nonfinite
         )
-        return y1, error, {"y0": y0, "y1": y1}, None, result
+        return y1, error.astype(y0.dtype), {"y0": y0, "y1": y1}, None, result

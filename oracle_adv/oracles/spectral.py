@@ -43,7 +43,7 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
             The final error is about proportional to it.
         max_steps: The most time steps that one solve may take.
         checkpoints: How many states a gradient keeps. Steps between them are recomputed. The
-            default is up to 256, within 64 MiB a sample.
+            default is 64 in one dimension and 512 in more, or what fits in 64 MiB a sample.
     """
 
     num_dims: eqx.AbstractClassVar[int]
@@ -136,7 +136,8 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
 
     def _checkpoints(self) -> int:
         state_bytes = 4 * math.prod(self.shape) * (2 / 3) ** self.num_dims
-        return self.checkpoints or int(np.clip(_CHECKPOINT_BYTES / state_bytes, 16, 256))
+        most = 64 if self.num_dims == 1 else 512
+        return self.checkpoints or int(np.clip(_CHECKPOINT_BYTES / state_bytes, 16, most))
 
     def _integrate(self, x: Field, forward_mode: bool) -> tuple[Solution, Int[Array, ""]]:
         if trees.shapes(x) != self.shape:

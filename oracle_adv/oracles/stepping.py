@@ -20,7 +20,7 @@ State = Float[Array, "2 *modes"]
 Time = Float[Array, ""]
 
 BLOCK = 4  # ETDRK4 steps in one Diffrax step, which is also the distance between checkpoints.
-_RUNGS = 4  # Step sizes to choose from in each factor of two.
+_RUNGS = 8  # Step sizes to choose from in each factor of two.
 _UNSTABLE_ERROR = 0.05  # A fixed step with a larger relative error has left the solution.
 
 
@@ -37,12 +37,26 @@ class _AdaptiveSteps(diffrax.AbstractStepSizeController):
     """
 
     end: Time
+    growth: Float[Array, "..."]
     tolerance: float
     max_step: Callable[[State], Time]
     max_steps: int
 
     def wrap(self, direction: Any) -> "_AdaptiveSteps":
         return self
+
+    def _error_ratio(self, t: Time, span: Time, *y0_y1_error: State) -> Float[Array, ""]:
+        """The error of the block that ends at t, as it would show at the end, over the tolerance.
+
+        Errors in damped modes fade, except for the share that they pass to other modes. That
+        share is largest in the first blocks, while a rough input is being smoothed.
+        """
+        share = jnp.maximum(0.01, (span / t) ** 3)
+        left = jnp.clip(jnp.exp(self.growth * jnp.maximum(self.end - t, 0)), 0.01, 1)
+        y0, y1, error = y0_y1_error
+        left = jnp.broadcast_to(left, y0.shape)
+        error = error * jnp.maximum(left, share)
+        return _relative_error(y0 * left, y1 * left, error) / self.tolerance
 
     def _next_time(self, t: Time, wanted: Time, y: State) -> Time:
         wanted = jnp.minimum(wanted, BLOCK * jax.lax.stop_gradient(self.max_step(y)))
@@ -53,15 +67,15 @@ class _AdaptiveSteps(diffrax.AbstractStepSizeController):
     def init(self, terms, t0, t1, y0, dt0, args, func, error_order):  # pyright: ignore
         y0, slope = jax.lax.stop_gradient((y0, terms.vf(t0, y0, args)))
         turnover = norm(y0) / norm(slope)
-        wanted = BLOCK * self.tolerance**0.25 * turnover
+        wanted = 2 * BLOCK * self.tolerance**0.25 * turnover
         return self._next_time(t0, jnp.where(wanted > 0, wanted, self.end), y0), None  # pyright: ignore
 
     def adapt_step_size(self, t0, t1, y0, y1, args, y_error, error_order, state):  # pyright: ignore
         y0, y1, y_error = jax.lax.stop_gradient((y0, y1, y_error))
-        ratio = _relative_error(y0, y1, y_error) / self.tolerance  # pyright: ignore
-        keep = ratio <= 1
-        wanted = (t1 - t0) * jnp.clip(0.9 * ratio**-0.25, 0.2, 4)
+        keep = self._error_ratio(t1, t1 - t0, y0, y1, y_error) <= 1  # pyright: ignore
         start = jnp.where(keep, t1, t0)
+        ratio = self._error_ratio(start + (t1 - t0), t1 - t0, y0, y1, y_error)  # pyright: ignore
+        wanted = (t1 - t0) * jnp.clip(0.9 * ratio**-0.25, 0.2, 4)
         stop = self._next_time(start, wanted, jnp.where(keep, y1, y0))
         # Give up at once on steps so short that even a hundredfold recovery would not finish.
         feasible = (stop - start) * (100.0 * self.max_steps / BLOCK) >= self.end - start
@@ -160,7 +174,8 @@ def integrate(
     end = jnp.asarray(time, y0.dtype)
     if dt is None:
         substeps, blocks = BLOCK, -(-max_steps // BLOCK)
-        controller = _AdaptiveSteps(end, tolerance, max_step, max_steps)
+        growth = jax.lax.stop_gradient(jnp.real(linear).astype(y0.dtype))
+        controller = _AdaptiveSteps(end, growth, tolerance, max_step, max_steps)
     else:
         steps = fixed_step_count(time, dt)
         substeps = max(n for n in range(1, 2 * BLOCK + 1) if steps % n == 0)

@@ -1,0 +1,130 @@
+"""The objective's gradient at one point: exact where there are VJPs, estimated where not."""
+
+import enum
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+
+from .. import trees
+from ..error import ErrorOperator, Evaluation
+from ..norms import nonzero, norm, normalise
+from ..oracles.base import NoSolve
+from ..status import Status, first_failure, require
+from .constraints import Region, Vector, perturb
+from .objectives import AbstractObjective
+from .rules import Probe
+
+
+class GradientKind(enum.StrEnum):
+    """Which gradient a search had.
+
+    Attributes:
+        EXACT: That of the objective.
+        STOPPED: That of the objective with the target held constant.
+        FINITE_DIFFERENCE: An estimate, since the oracle or the model has no VJP.
+    """
+
+    EXACT = "exact"
+    STOPPED = "stopped"
+    FINITE_DIFFERENCE = "finite difference"
+
+
+class Reading(eqx.Module):
+    """Everything learnt from one gradient evaluation."""
+
+    probe: Probe
+    evaluation: Evaluation
+    status: Int[Array, ""]  # Of the evaluation and the gradient together.
+    model_responds: Bool[Array, ""]
+
+    @property
+    def usable(self) -> Bool[Array, ""]:
+        """Whether a rule can step from here."""
+        return (self.status == 0) & jnp.any(self.probe.gradient != 0)
+
+
+class Landscape(eqx.Module):
+    """An objective over inputs, with only the solver work that it needs."""
+
+    error: ErrorOperator
+    objective: AbstractObjective
+    directions: int = eqx.field(static=True)  # Finite differences in each gradient.
+
+    def __init__(self, error: ErrorOperator, objective: AbstractObjective, directions: int):
+        if not objective.needs_target:
+            error = error.using(error.oracle.inputs_only())
+        elif objective.stop_gradient:
+            error = error.using(error.oracle.detach_target())
+        self.error, self.objective = error, objective
+        self.directions = 0 if error.has_vjp else directions
+
+    @property
+    def kind(self) -> GradientKind:
+        """Which gradient `read` gives."""
+        if not self.error.has_vjp:
+            return GradientKind.FINITE_DIFFERENCE
+        return GradientKind.STOPPED if self.objective.stop_gradient else GradientKind.EXACT
+
+    @property
+    def solves(self) -> int:
+        """The solver calls in one `read`."""
+        oracle = self.error.oracle
+        probed = oracle.inputs_only() if oracle.has_vjp else oracle
+        calls = lambda oracle: int(not isinstance(oracle, NoSolve))
+        return calls(oracle) + self.directions * calls(probed)
+
+    def value(self, evaluation: Evaluation, clean: Evaluation | None) -> Array:
+        """The objective, in the input's dtype."""
+        value = jnp.asarray(self.objective(evaluation, clean))
+        if value.shape != ():
+            raise ValueError(f"The objective must be a scalar, but has shape {value.shape}.")
+        return value.astype(trees.dtype_of(evaluation.input))
+
+    def read(
+        self, region: Region, z: Vector, clean: Evaluation | None, hint: Vector, key: PRNGKeyArray
+    ) -> Reading:
+        """Evaluates at z. `hint` is a direction worth including in an estimate of the gradient."""
+        point = region.input(z)
+        evaluation, value, pullback = self.error.vjp(point, lambda e: self.value(e, clean))
+        gradient = pullback(jnp.ones_like(value))
+        g = trees.flatten(gradient.known.value) * region.unit
+        if gradient.unknown is not None:
+            g = self._estimate(region, point, g, gradient.unknown, [z, hint], key)
+        finite = require(trees.all_finite((value, g)), Status.GRADIENT_FAILED)
+        probe = Probe(z, value, g, value ** (self.objective.power - 1))
+        status = first_failure(gradient.known.status, finite)
+        return Reading(probe, evaluation, status, gradient.model_responds)
+
+    def _estimate(
+        self,
+        region: Region,
+        point: PyTree[Array],
+        known: Vector,
+        unknown: Callable[[PyTree[Array]], Array],
+        hints: list[Vector],
+        key: PRNGKeyArray,
+    ) -> Vector:
+        """The gradient's projection onto a small subspace, one forward difference a direction.
+
+        The model's and the solver's parts nearly cancel, so the known part alone misleads.
+        Putting it in the subspace leaves none of it uncorrected.
+        """
+        count = min(self.directions, known.size)
+        random = jax.vmap(region.random_direction)(jax.random.split(key, count))
+        given = jnp.stack([normalise(v) for v in [known, *hints]])[:count]
+        given = jnp.where(jnp.any(given != 0, axis=1, keepdims=True), given, random[: len(given)])
+        basis = jnp.linalg.qr(random.at[: len(given)].set(given).T)[0].T
+
+        unit = region.unit
+        rounding = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(point))
+        noise = max(float(10 * rounding), self.error.oracle.noise, self.error.model.noise)
+        size = norm(jnp.where(unit != 0, trees.flatten(point) / nonzero(unit), 0))
+        step = noise**0.5 * nonzero(jnp.maximum(size, region.radius))
+        slopes = jax.lax.map(lambda b: unknown(perturb(point, step * unit * b)) / step, basis)
+        slopes = slopes + jnp.sum(basis * known[None], axis=1)
+        # A direction in which the solver fails adds nothing.
+        slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)
+        return jnp.where(unit != 0, jnp.sum(slopes[:, None] * basis, axis=0), 0)

@@ -1,0 +1,61 @@
+"""What an attack returns."""
+
+import equinox as eqx
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from .gradients import GradientKind
+
+
+class AttackHistory(eqx.Module):
+    """The path of a search: one column for each gradient evaluation, and one for the last point.
+
+    Entries are NaN where the solve failed.
+
+    Attributes:
+        objective: What was maximised.
+        error: The true error, the 2-norm of F - G.
+        boundary_ratio: The size of the perturbation over the radius.
+        step_angle: Degrees between a perturbation and the one before. NaN if either is zero.
+    """
+
+    objective: Float[Array, "batch points"]
+    error: Float[Array, "batch points"]
+    boundary_ratio: Float[Array, "batch points"]
+    step_angle: Float[Array, "batch points"]
+
+
+class AttackResult(eqx.Module):
+    """The outcome for each sample. An attack gives a lower bound on the worst error.
+
+    Attributes:
+        inputs: The attacked inputs.
+        model_inputs: What the model reads for them: the same, except in a `Rollout`.
+        labels: The oracle's targets for them. NaN where the solve failed.
+        predictions: The model's outputs for them.
+        error: The 2-norm of F - G at the attacked input, whatever the objective was.
+        clean_error: The same at the clean input.
+        objective: The objective at the attacked input.
+        status: A [`Status`][oracle_adv.Status] code.
+        num_solves: Calls of the solver. One with its VJP counts once.
+        num_rejected: Steps that were taken back because the oracle failed there.
+        history: `None` unless asked for.
+        gradient: Which kind of gradient the search had.
+    """
+
+    inputs: PyTree[Array]
+    model_inputs: PyTree[Array]
+    labels: PyTree[Array]
+    predictions: PyTree[Array]
+    error: Float[Array, " batch"]
+    clean_error: Float[Array, " batch"]
+    objective: Float[Array, " batch"]
+    status: Int[Array, " batch"]
+    num_solves: Int[Array, " batch"]
+    num_rejected: Int[Array, " batch"]
+    history: AttackHistory | None
+    gradient: GradientKind = eqx.field(static=True)
+
+    @property
+    def ok(self) -> Bool[Array, " batch"]:
+        """Whether the error is valid and the search had a gradient."""
+        return self.status == 0

@@ -1,0 +1,171 @@
+"""The error operator E = F - G, which attacks, metrics and training all share."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from . import trees
+from .checks import check_type
+from .norms import norm
+from .oracles.base import AbstractOracle, Pullback, checked_solve, checked_vjp
+from .oracles.function import FunctionOracle
+from .status import Solution, Status, first_failure, require
+
+
+def residual(prediction: PyTree[Array], target: PyTree[Array], scale: PyTree = None) -> PyTree:
+    """(prediction - target) / scale in the target's dtype. It never broadcasts."""
+    if trees.shapes(prediction) != trees.shapes(target):
+        raise ValueError(
+            f"The model returns shape {trees.shapes(prediction)} for one sample, but its target "
+            f"has shape {trees.shapes(target)}. `Adapted(model, post=...)` can reshape it."
+        )
+    gap = jax.tree.map(lambda p, t: p.astype(t.dtype) - t, prediction, target)
+    if scale is None:
+        return gap
+    return jax.tree.map(jnp.divide, gap, trees.broadcast_like(scale, gap, "output_scale"))
+
+
+class Evaluation(eqx.Module):
+    """The model and the oracle at one input.
+
+    Attributes:
+        input: The input x.
+        model_input: What the model read: x itself, except in a `Rollout`.
+        prediction: The model's output.
+        target: The oracle's output, or `None` where the objective needs none.
+        scale: The `output_scale` that divides differences of outputs, or `None`.
+        status: Whether both outputs are valid.
+    """
+
+    input: PyTree[Array]
+    model_input: PyTree[Array]
+    prediction: PyTree[Array]
+    target: PyTree[Array]
+    scale: PyTree[Array]
+    status: Int[Array, ""]
+
+    @property
+    def residual(self) -> PyTree[Array]:
+        """E(x) = (prediction - target) / scale."""
+        return residual(self.prediction, self.target, self.scale)
+
+    @property
+    def error(self) -> Float[Array, ""]:
+        """The 2-norm of the residual."""
+        return norm(self.residual)
+
+
+class Gradient(eqx.Module):
+    """A pullback through the error operator, as far as the model and the oracle can supply it.
+
+    Attributes:
+        known: The sum over the paths that have a VJP, shaped like x.
+        model_responds: Whether the model's VJP is anything but zero. True if it has none.
+        unknown: `None` if every path has a VJP. Else a function of a nearby input, zero at x,
+            whose gradient at x is the missing part.
+    """
+
+    known: Solution
+    model_responds: Bool[Array, ""]
+    unknown: Callable[[PyTree[Array]], Float[Array, ""]] | None
+
+
+class ErrorOperator(eqx.Module):
+    """E(x) = F(model input) - target, for one sample.
+
+    The model runs in inference mode. Outputs take the input's dtype.
+
+    Args:
+        model: Any callable on one sample. An oracle also serves, which is how a model without a
+            VJP declares that.
+        oracle: The solver.
+        output_scale: Divides the residual, for outputs of mixed units.
+    """
+
+    model: AbstractOracle
+    oracle: AbstractOracle
+    output_scale: PyTree
+
+    def __init__(self, model: Callable, oracle: AbstractOracle, output_scale: PyTree = None):
+        check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
+        if not callable(model):
+            raise TypeError(f"`model` must be callable, but is a {type(model).__name__}.")
+        model = eqx.nn.inference_mode(model)
+        self.model = model if isinstance(model, AbstractOracle) else FunctionOracle(model)
+        self.oracle = oracle
+        self.output_scale = output_scale
+
+    @property
+    def has_vjp(self) -> bool:
+        """Whether both the model and the oracle have a VJP."""
+        return self.model.has_vjp and self.oracle.has_vjp
+
+    def using(self, oracle: AbstractOracle) -> "ErrorOperator":
+        """The same model against another oracle."""
+        return eqx.tree_at(lambda error: error.oracle, self, oracle)
+
+    def __call__(self, x: PyTree[Array]) -> Evaluation:
+        """Evaluates both at x."""
+        solution = checked_solve(self.oracle, x)
+        model_input, target = self.oracle.split(x, solution.value)
+        prediction = checked_solve(self.model, model_input)
+        status = _joint_status(solution, prediction)
+        return self._evaluation(x, model_input, prediction.value, target, status)
+
+    def vjp(
+        self, x: PyTree[Array], fn: Callable[[Evaluation], PyTree[Array]] = lambda e: e.residual
+    ) -> tuple[Evaluation, PyTree[Array], Callable[[PyTree[Array]], Gradient]]:
+        """The evaluation at x, `fn` of it, and the pullback of `fn` to x. It solves once."""
+        solution, through_oracle = _solve_with_pullback(self.oracle, x)
+        (model_input, target), through_split = jax.vjp(self.oracle.split, x, solution.value)
+        prediction, through_model = _solve_with_pullback(self.model, model_input)
+        status = _joint_status(solution, prediction)
+        parts = (x, model_input, prediction.value, target)
+        value, through_fn = jax.vjp(lambda *parts: fn(self._evaluation(*parts, status)), *parts)
+
+        def pullback(w: PyTree[Array]) -> Gradient:
+            d_x, d_model_input, d_prediction, d_target = through_fn(w)
+            from_model = through_model(d_prediction)
+            d_model_input = trees.add(d_model_input, from_model.value)
+            d_split, d_solution = through_split((d_model_input, d_target))
+            from_oracle = through_oracle(d_solution)
+            known = Solution(trees.add(d_x, d_split, from_oracle.value)).checked(
+                status, from_oracle.status, from_model.status, nonfinite=Status.GRADIENT_FAILED
+            )
+
+            def unknown(nearby: PyTree[Array]) -> Float[Array, ""]:
+                oracle = self.oracle.inputs_only() if self.oracle.has_vjp else self.oracle
+                moved = checked_solve(oracle, nearby).value
+                changes = []
+                if not self.oracle.has_vjp:
+                    changes.append((d_solution, residual(moved, solution.value)))
+                if not self.model.has_vjp:
+                    moved = checked_solve(self.model, oracle.split(nearby, moved)[0]).value
+                    changes.append((d_prediction, residual(moved, prediction.value)))
+                weight, change = map(trees.flatten, zip(*changes, strict=True))
+                return jnp.sum(weight * change).astype(trees.dtype_of(x))
+
+            responds = jnp.any(trees.flatten(from_model.value) != 0) | (not self.model.has_vjp)
+            return Gradient(known, responds, None if self.has_vjp else unknown)
+
+        return self._evaluation(*parts, status), value, pullback
+
+    def _evaluation(
+        self, x: PyTree, model_input: PyTree, prediction: PyTree, target: PyTree, status: Array
+    ) -> Evaluation:
+        outputs = trees.cast((prediction, target, self.output_scale), trees.dtype_of(x))
+        return Evaluation(x, model_input, *outputs, status)
+
+
+def _joint_status(solution: Solution, prediction: Solution) -> Int[Array, ""]:
+    return first_failure(solution.status, require(prediction.ok, Status.MODEL_NONFINITE))
+
+
+def _solve_with_pullback(oracle: AbstractOracle, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+    """Without a VJP the pullback is zero, which leaves that path to finite differences."""
+    if oracle.has_vjp:
+        return checked_vjp(oracle, x)
+    return checked_solve(oracle, x), lambda w: Solution(jax.tree.map(jnp.zeros_like, x))

@@ -1,0 +1,55 @@
+"""The one spectral sampler behind every random field."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.fft import idctn
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .spectra import Modes
+
+
+def mode_lengths(shape: tuple[int, ...], periodic: bool = True) -> Float[np.ndarray, " *shape"]:
+    """|m| for each coefficient of a complex FFT, or of a cosine transform."""
+    modes = [np.fft.fftfreq(n, 1 / n) if periodic else np.arange(n) for n in shape]
+    return np.sqrt(sum(m**2 for m in np.meshgrid(*modes, indexing="ij", sparse=True)))
+
+
+def filter_field(
+    field: Float[Array, " *shape"], gain: Float[Array, " *shape"]
+) -> Float[Array, " *shape"]:
+    """Multiplies each coefficient of a periodic field's FFT by a real, symmetric gain."""
+    spectrum = jnp.fft.fftn(field.astype(jnp.promote_types(field.dtype, jnp.complex64)))
+    return jnp.fft.ifftn(spectrum * gain.astype(spectrum.dtype)).real
+
+
+def random_field(
+    key: PRNGKeyArray,
+    shape: tuple[int, ...],
+    spectrum: Callable[[Modes], Modes],
+    *,
+    periodic: bool = True,
+    dtype: DTypeLike = jnp.float32,
+) -> Float[Array, " *shape"]:
+    """Draws one zero-mean Gaussian field. Use `jax.vmap` over keys for a batch.
+
+    The field is a sum of basis functions of unit mean square, with independent coefficients, so
+    its mean square is the sum of the squared amplitudes on any grid.
+
+    Args:
+        key: A random key.
+        shape: Points on each axis.
+        spectrum: The amplitude as a function of |m|.
+        periodic: Whether to use the Fourier basis. Otherwise the basis is cos(pi m x), which has
+            zero slope at the boundary.
+        dtype: Of the result.
+    """
+    noise = jax.random.normal(key, shape, dtype) * float(np.prod(shape)) ** 0.5
+    amplitude = spectrum(jnp.asarray(mode_lengths(shape, periodic), dtype))
+    if periodic:
+        return filter_field(noise, amplitude)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return idctn(noise * amplitude, norm="ortho").astype(dtype)

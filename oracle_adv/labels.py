@@ -1,0 +1,57 @@
+"""Solving a batch of inputs, to make data."""
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Bool, Int, PyTree
+
+from . import trees
+from .batching import as_batch, map_samples
+from .checks import check_type
+from .oracles.base import AbstractOracle, checked_solve
+from .status import Status
+
+
+class Labelled(eqx.Module):
+    """Pairs to train on. Those that failed hold NaN.
+
+    Attributes:
+        model_inputs: What the model reads.
+        labels: The oracle's targets.
+        status: A [`Status`][oracle_adv.Status] code for each pair.
+    """
+
+    model_inputs: PyTree[Array]
+    labels: PyTree[Array]
+    status: Int[Array, " *batch"]
+
+    @property
+    def ok(self) -> Bool[Array, " *batch"]:
+        """Which pairs are valid."""
+        return self.status == 0
+
+
+def label(oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None) -> Labelled:
+    """Solves every input of a batch.
+
+    Args:
+        oracle: The solver.
+        xs: Inputs, with the batch on the leading axis.
+        chunk_size: How many samples to solve at once. Memory follows this, not the batch.
+    """
+    check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
+    return map_samples(_label_one, oracle, as_batch(xs, "xs"), chunk_size=chunk_size)
+
+
+def _label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:
+    solution = checked_solve(oracle, x)
+    model_input, target = oracle.split(x, solution.value)
+    return Labelled(model_input, trees.cast(target, trees.dtype_of(x)), solution.status)
+
+
+def describe_failures(oracle: AbstractOracle, xs: PyTree, status: Int[Array, " batch"]) -> str:
+    """Counts a batch's failures, with the oracle's advice on the first."""
+    failed = np.flatnonzero(np.asarray(status))
+    first = int(failed[0])
+    advice = oracle.advice(trees.take(xs, first), Status(int(status[first])))
+    counts = f"{len(failed)} of {len(status)} samples failed ({Status.summarise(status)})"
+    return f"{counts}, first sample {first}. {advice}".strip()
