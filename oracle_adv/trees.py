@@ -1,5 +1,6 @@
 """Small operations on pytrees of arrays."""
 
+import copy
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -106,6 +107,14 @@ def broadcast_like(value: PyTree, like: T, name: str) -> T:
             f"`{name}` has shape {shapes(value)}, which does not fit one sample of shape "
             f"{shapes(like)}."
         ) from error
+
+
+def replace(module: T, **fields: Any) -> T:
+    """A copy of a module with some fields changed, static ones too, without its `__init__`."""
+    module = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)
+    return module
 
 
 class Frozen(eqx.Module):

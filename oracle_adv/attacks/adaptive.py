@@ -35,4 +35,4 @@ class Adaptive(AbstractRule):
         gain = probe.value > state.best.value
         best = trees.where(gain, probe, state.best)
         size = jnp.minimum(jnp.where(gain, 1.5 * state.size, state.size / 3), 8 * region.radius)
-        return region.move(best.z, best.gradient, size), _State(best, size)
+        return region.improve(best.z, best.gradient, size), _State(best, size)

@@ -59,7 +59,9 @@ class LpBall(AbstractConstraint):
         for leaf in jax.tree.leaves(scale):
             check_positive("scale", leaf)
         self.radius, self.p, self.rms, self.relative = trees.parameter(radius), p, rms, relative
-        self.scale, self.lower, self.upper, self.mask = trees.parameters((scale, lower, upper, mask))
+        self.scale, self.lower, self.upper, self.mask = trees.parameters(
+            (scale, lower, upper, mask)
+        )
 
     def _entries(self, name: str, x: PyTree[Array], default: float) -> Vector:
         value = getattr(self, name)

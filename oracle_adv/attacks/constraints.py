@@ -44,6 +44,10 @@ class AbstractConstraint(eqx.Module):
     def move(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar, steepest: bool) -> Vector:
         """The allowed point after a step from z: `size * g`, or the steepest step of that size."""
 
+    def improve(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar) -> Vector:
+        """The step of the default rule, which must make progress also with the budget spent."""
+        return self.move(x, z, g, size, True)
+
     def unit(self, x: PyTree[Array]) -> Vector:
         """How much each entry of x changes for a unit of z. Zero pins an entry."""
         return jnp.ones_like(trees.flatten(x))
@@ -111,6 +115,10 @@ class Region(eqx.Module):
     def move(self, z: Vector, g: Vector, size: Scalar, steepest: bool = True) -> Vector:
         """The allowed point after a step from z: `size * g`, or the steepest step of that size."""
         return self.constraint.move(self.x, z, g, jnp.asarray(size).astype(z.dtype), steepest)
+
+    def improve(self, z: Vector, g: Vector, size: Scalar) -> Vector:
+        """A step of this size that makes progress also when z has spent the budget."""
+        return self.constraint.improve(self.x, z, g, size)
 
     def boundary(self, g: Vector, steepest: bool = True) -> Vector:
         """The point that spends the whole budget in the direction of g."""

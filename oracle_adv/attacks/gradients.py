@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 from .. import trees
 from ..error import ErrorOperator, Evaluation
 from ..norms import nonzero, norm, normalise
-from ..oracles.base import NoSolve
 from ..status import Status, first_failure, require
 from .constraints import Region, Vector, perturb
 from .objectives import AbstractObjective
@@ -24,11 +23,13 @@ class GradientKind(enum.StrEnum):
     Attributes:
         EXACT: That of the objective.
         STOPPED: That of the objective with the target held constant.
+        BORROWED: That of another oracle, through `BorrowedGradient`.
         FINITE_DIFFERENCE: An estimate, since the oracle or the model has no VJP.
     """
 
     EXACT = "exact"
     STOPPED = "stopped"
+    BORROWED = "borrowed"
     FINITE_DIFFERENCE = "finite difference"
 
 
@@ -66,15 +67,28 @@ class Landscape(eqx.Module):
         """Which gradient `read` gives."""
         if not self.error.has_vjp:
             return GradientKind.FINITE_DIFFERENCE
+        if not self.error.oracle.exact_derivatives:
+            return GradientKind.BORROWED
         return GradientKind.STOPPED if self.objective.stop_gradient else GradientKind.EXACT
+
+    @property
+    def sees_truth(self) -> bool:
+        """Whether each `read` also gives the true error and label."""
+        return self.objective.needs_target and not self.error.oracle.approximates
+
+    def around(self, clean: Evaluation | None) -> "Landscape":
+        """The landscape of one sample's search."""
+        oracle = self.error.oracle
+        if clean is None or not oracle.approximates:
+            return self
+        return trees.replace(self, error=self.error.using(oracle.for_search(clean.model_input)))
 
     @property
     def solves(self) -> int:
         """The solver calls in one `read`."""
         oracle = self.error.oracle
         probed = oracle.inputs_only() if oracle.has_vjp else oracle
-        calls = lambda oracle: int(not isinstance(oracle, NoSolve))
-        return calls(oracle) + self.directions * calls(probed)
+        return oracle.calls_solver + self.directions * probed.calls_solver
 
     def value(self, evaluation: Evaluation, clean: Evaluation | None) -> Array:
         """The objective, in the input's dtype."""

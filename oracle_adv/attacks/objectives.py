@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from .. import trees
-from ..checks import check_exponent
+from ..batching import as_batch, batch_size
+from ..checks import check_exponent, check_positive
 from ..error import Evaluation, residual
 from ..norms import norm, relative
 
@@ -88,3 +89,108 @@ class Discrepancy(_AbstractDistance):
 
     def reference(self, current: Evaluation, clean: Evaluation | None) -> PyTree[Array]:
         return current.target
+
+
+class ModelChange(_AbstractDistance):
+    """||F(x + d) - F(x)||: the paper's L1. It has the keywords of `Discrepancy`."""
+
+    stop_gradient: ClassVar[bool] = False
+    needs_target: ClassVar[bool] = False
+    needs_clean: ClassVar[bool] = True
+
+    def reference(self, current: Evaluation, clean: Evaluation | None) -> PyTree[Array]:
+        assert clean is not None
+        return clean.prediction
+
+
+class FixedTarget(_AbstractDistance):
+    """||F(x + d) - G(x)||: the paper's L2. It has the keywords of `Discrepancy`."""
+
+    stop_gradient: ClassVar[bool] = False
+    needs_target: ClassVar[bool] = False
+    needs_clean: ClassVar[bool] = True
+
+    def reference(self, current: Evaluation, clean: Evaluation | None) -> PyTree[Array]:
+        assert clean is not None
+        return clean.target
+
+
+class NearestTarget(_AbstractDistance):
+    """||F(x + d) - y||, with y stored for the entry nearest to x + d: the paper's L2 dictionary.
+
+    It has the keywords of `Discrepancy`.
+
+    Attributes:
+        inputs: The dictionary's inputs, with entries on the leading axis.
+        outputs: Their targets.
+    """
+
+    inputs: PyTree[Array] = eqx.field(converter=lambda batch: as_batch(batch, "inputs"))
+    outputs: PyTree[Array] = eqx.field(converter=lambda batch: as_batch(batch, "outputs"))
+    stop_gradient: ClassVar[bool] = False
+    needs_target: ClassVar[bool] = False
+    needs_clean: ClassVar[bool] = False
+
+    def __check_init__(self):
+        sizes = batch_size(self.inputs, "inputs"), batch_size(self.outputs, "outputs")
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"`inputs` has {sizes[0]} entries, but `outputs` has {sizes[1]}.")
+
+    def reference(self, current: Evaluation, clean: Evaluation | None) -> PyTree[Array]:
+        entry = trees.shapes(trees.take(self.inputs, 0))
+        if entry != trees.shapes(current.input):
+            raise ValueError(
+                f"An entry of `inputs` has shape {entry}, but a sample has "
+                f"{trees.shapes(current.input)}."
+            )
+        x = jax.lax.stop_gradient(trees.flatten(current.input))
+        entries = jax.vmap(trees.flatten)(self.inputs).astype(x.dtype)
+        # As a matrix product, a batch needs no array of all differences. Centring keeps digits.
+        centre = entries.mean(axis=0)
+        entries, x = entries - centre[None], x - centre
+        overlap = jnp.matmul(entries, x, precision=jax.lax.Precision.HIGHEST)
+        nearest = jnp.argmin(jnp.sum(entries**2, axis=1) - 2 * overlap)
+        return trees.cast(trees.take(self.outputs, nearest), x.dtype)
+
+
+class Residual(AbstractObjective):
+    """How badly the prediction u meets the equations: the paper's physics loss.
+
+    The value is (w_pde ||pde(x, u)||^q + w_boundary ||boundary(x, u)||^q + w_initial
+    ||initial(x, u)||^q)^(1/q), where x is the model's input.
+
+    Attributes:
+        pde: A function of (x, u) that returns the residual: a number, an array or a pytree.
+        boundary: The same for the boundary conditions, or `None`.
+        initial: The same for the initial condition, or `None`.
+        weights: For the three terms.
+        q: The norm, from 1 to infinity.
+    """
+
+    pde: Callable[[PyTree, PyTree], PyTree]
+    boundary: Callable[[PyTree, PyTree], PyTree] | None = None
+    initial: Callable[[PyTree, PyTree], PyTree] | None = None
+    weights: tuple[float, float, float] = eqx.field(default=(1, 1, 1), kw_only=True)
+    q: float = eqx.field(default=2, static=True, kw_only=True)
+    stop_gradient: ClassVar[bool] = False
+    needs_target: ClassVar[bool] = False
+    needs_clean: ClassVar[bool] = False
+
+    def __check_init__(self):
+        check_exponent("q", self.q)
+        check_positive("weights", self.weights, or_zero=True)  # pyright: ignore
+        if len(self.weights) != 3:
+            raise ValueError(f"`weights` must be three numbers, but is {self.weights}.")
+
+    @property
+    def power(self) -> float:
+        return 1 if self.q == math.inf else self.q
+
+    def __call__(self, current: Evaluation, clean: Evaluation | None) -> Scalar:
+        terms = zip((self.pde, self.boundary, self.initial), self.weights, strict=True)
+        sizes = [
+            weight ** (1 / self.power) * norm(term(current.model_input, current.prediction), self.q)
+            for term, weight in terms
+            if term is not None
+        ]
+        return norm(sizes, self.q)

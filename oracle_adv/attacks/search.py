@@ -60,6 +60,7 @@ class Search(eqx.Module):
         clean = self.error(trees.nan_unless(active, region.x)) if separate_clean else None
         active = active if clean is None else clean.status == 0
         reference = clean if objective.needs_clean else None
+        self = trees.replace(self, landscape=self.landscape.around(clean))
 
         start = self._start(region, init, clean, reference, active)
         keys = jax.random.split(key, self.steps)
@@ -77,7 +78,7 @@ class Search(eqx.Module):
         )
         count = lambda flags: jnp.sum(flags, dtype=jnp.int32)
         solves = count(records.active[:-1]) * self.landscape.solves + count(records.active[-1])
-        if self.history and not objective.needs_target:
+        if self.history and not self.landscape.sees_truth:
             solves += count(records.active)
         result = kept.evaluation
         return AttackResult(
@@ -104,7 +105,7 @@ class Search(eqx.Module):
         active: Bool[Array, ""],
     ) -> _Loop:
         origin, no = region.origin, jnp.array(False)
-        if clean is not None and self.landscape.objective.needs_target:
+        if clean is not None and self.landscape.sees_truth:
             kept = _Candidate(origin, self.landscape.value(clean, reference), clean)
         else:
             shapes = jax.eval_shape(lambda: self.landscape.error(region.x))
@@ -154,7 +155,7 @@ class Search(eqx.Module):
         return (new.evaluation.status == 0) & better
 
     def _record(self, candidate: _Candidate, status: Array, active: Array) -> _Record:
-        error = candidate.evaluation.error if self.landscape.objective.needs_target else None
+        error = candidate.evaluation.error if self.landscape.sees_truth else None
         z = candidate.z if self.history else None
         return _Record(z, candidate.value, error, status, active)
 
@@ -162,7 +163,7 @@ class Search(eqx.Module):
         self, region: Region, reference: Evaluation | None, loop: _Loop, records: _Record
     ) -> tuple[_Candidate, _Record]:
         """Labels the last proposal, or the best point if the search had no targets."""
-        has_targets = self.landscape.objective.needs_target
+        has_targets = self.landscape.sees_truth
         untried = loop.active & (has_targets or not self.rule.returns_best)
         z = jnp.where(untried, loop.z, loop.kept.z)
         active = loop.active if has_targets else records.active[0]
@@ -207,7 +208,7 @@ class Search(eqx.Module):
 
 def solves_clean_first(landscape: Landscape, warm_start: bool) -> bool:
     """Whether the clean input needs a solve of its own, apart from the search's first."""
-    return warm_start or landscape.objective.needs_clean or not landscape.objective.needs_target
+    return warm_start or landscape.objective.needs_clean or not landscape.sees_truth
 
 
 def _model_failed(evaluation: Evaluation) -> Bool[Array, ""]:

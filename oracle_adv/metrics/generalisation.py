@@ -4,10 +4,8 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .. import trees
 from ..batching import as_batch, map_samples
 from ..error import ErrorOperator
 from ..norms import norm, relative

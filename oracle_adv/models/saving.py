@@ -17,13 +17,17 @@ from jaxtyping import PyTree
 
 from ..files import write_atomically
 from .adapted import Adapted, Affine
+from .deeponet import DeepONet
 from .fno import FNO
+from .recurrent import Recurrent
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "oracle_adv.model"
 
 # A file can name only these classes. Each has an attribute for every argument but `key`.
-_CLASSES: dict[str, Callable] = {cls.__name__: cls for cls in (Adapted, Affine, FNO)}
+_CLASSES: dict[str, Callable] = {
+    cls.__name__: cls for cls in (Adapted, Affine, DeepONet, FNO, Recurrent)
+}
 
 
 def save_model(path: str | os.PathLike, model: PyTree) -> None:

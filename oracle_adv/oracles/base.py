@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,6 +13,14 @@ from .. import trees
 from ..status import Solution, Status, require
 
 Pullback = Callable[[PyTree[Array]], Solution]
+
+
+class GridLayout(NamedTuple):
+    """The grid on the last axes of a built-in oracle's inputs and outputs."""
+
+    num_dims: int
+    num_points: int
+    periodic: bool
 
 
 class AbstractOracle(eqx.Module):
@@ -54,17 +62,52 @@ class AbstractOracle(eqx.Module):
         """The relative noise of G beyond rounding. It sets finite-difference steps."""
         return 0.0
 
+    @property
+    def calls_solver(self) -> bool:
+        """Whether a solve counts in `num_solves`."""
+        return True
+
+    @property
+    def exact_derivatives(self) -> bool:
+        """Whether the VJP and JVP are this oracle's own."""
+        return True
+
+    @property
+    def grid(self) -> GridLayout | None:
+        """The grid of its fields, for resampling. `None` if it has none."""
+        return None
+
+    @property
+    def approximates(self) -> bool:
+        """Whether an attack searches with `for_search`, and solves this only for its result."""
+        return False
+
     def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
         """The model's input and its target, from one solve. By default, `x` and `G(x)`."""
         return x, value
 
     def inputs_only(self) -> "AbstractOracle":
         """An oracle that does only the work that the model's input needs, and has no target."""
-        return NoSolve()
+        return _NoSolve()
 
     def detach_target(self) -> "AbstractOracle":
         """This oracle, with no derivative through the target."""
         return _Detached(self)
+
+    def for_search(self, clean_model_input: PyTree[Array]) -> "AbstractOracle":
+        """What an attack searches with, if this oracle `approximates`."""
+        return self
+
+    def finer(self) -> "AbstractOracle | None":
+        """The same problem on a grid twice as fine, with smaller steps. `None` if there is none."""
+        return None
+
+    def refined(self) -> "AbstractOracle | None":
+        """A more accurate solver with this one's shapes, for `verify`. `None` if there is none."""
+        from .wrappers import Resampled  # It builds on this module.
+
+        finer, grid = self.finer(), self.grid
+        return None if finer is None or grid is None else Resampled(finer, grid.num_points)
 
     def advice(self, x: PyTree[Array], status: Status) -> str:
         """What a user can do about a failed solve of a concrete input."""
@@ -131,11 +174,15 @@ class AbstractTimeOracle(AbstractOracle):
         """The same oracle, advancing by `interval` instead."""
 
 
-class NoSolve(AbstractJaxOracle):
+class _NoSolve(AbstractJaxOracle):
     """Hands the input straight to the model, and gives no target."""
 
     has_vjp: ClassVar[bool] = True
     has_jvp: ClassVar[bool] = True
+
+    @property
+    def calls_solver(self) -> bool:
+        return False
 
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         return Solution(None)
@@ -176,6 +223,16 @@ def checked_jvp(
     solution, tangent = oracle.solve_jvp(x, v)
     solution = solution.checked(_input_status(x))
     return solution, tangent.checked(solution.status, nonfinite=Status.GRADIENT_FAILED)
+
+
+def check_input_shape(oracle: AbstractOracle, x: PyTree[Array], shape: tuple[int, ...]) -> None:
+    """Raises unless x is one field on the oracle's grid."""
+    if trees.shapes(x) != shape:
+        raise ValueError(
+            f"This {type(oracle).__name__} takes one input of shape {shape}, but got "
+            f"{trees.shapes(x)}. Check `num_points`, and the batch axis: `xs` needs one, while a "
+            "direct call takes a single sample."
+        )
 
 
 def _input_status(x: PyTree[Array]) -> Int[Array, ""]:

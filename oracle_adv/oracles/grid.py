@@ -1,6 +1,9 @@
 """A periodic grid, and the transforms between its fields and their dealiased modes."""
 
+import math
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
@@ -51,21 +54,42 @@ class FourierGrid(eqx.Module):
 
     def to_physical(self, u_hat: Complex[Array, "... modes"]) -> Float[Array, "... points"]:
         """The field with these modes."""
-        n, keep = self.num_points, self.cutoff + 1
-        # One axis at a time, so that no transform runs over rows of zeros.
-        for axis in range(-self.num_dims, -1):
-            u_hat = jnp.moveaxis(u_hat, axis, -1)
-            gap = jnp.zeros((*u_hat.shape[:-1], n - u_hat.shape[-1]), u_hat.dtype)
-            u_hat = jnp.concatenate([u_hat[..., :keep], gap, u_hat[..., keep:]], axis=-1)
-            u_hat = jnp.moveaxis(jnp.fft.ifft(u_hat), -1, axis)
-        return jnp.fft.irfft(u_hat * float(n**self.num_dims), n)
+        for axis in self._axes[:-1]:
+            u_hat = self.widen(u_hat, axis)
+        shape = (self.num_points,) * self.num_dims
+        return jnp.fft.irfftn(u_hat * float(math.prod(shape)), shape, self._axes)
 
     def to_spectral(self, u: Float[Array, "... points"]) -> Complex[Array, "... modes"]:
         """The kept modes of a field."""
-        n, keep = self.num_points, self.cutoff + 1
-        u_hat = jnp.fft.rfft(u)[..., :keep] * (1 / n**self.num_dims)
-        for axis in range(-2, -self.num_dims - 1, -1):
-            u_hat = jnp.fft.fft(jnp.moveaxis(u_hat, axis, -1))
-            u_hat = jnp.concatenate([u_hat[..., :keep], u_hat[..., n - self.cutoff :]], axis=-1)
-            u_hat = jnp.moveaxis(u_hat, -1, axis)
-        return u_hat
+        u_hat = jnp.fft.rfftn(u, axes=self._axes)[..., : self.cutoff + 1]
+        for axis in self._axes[:-1]:
+            u_hat = self.narrow(u_hat, axis)
+        if self.num_dims > 1:
+            # This plane holds each mode and its conjugate. Rounding must not part them, since
+            # their difference is invisible in the field and would grow unchecked.
+            plane = u_hat[..., :1]
+            plane = (plane + mirror(plane, self._axes[:-1])) * 0.5
+            u_hat = jnp.concatenate([plane, u_hat[..., 1:]], axis=-1)
+        return u_hat * (1 / self.num_points**self.num_dims)
+
+    def widen(self, u_hat: Complex[Array, "..."], axis: int) -> Complex[Array, "..."]:
+        """From the kept modes of both signs to all N, along one axis."""
+        positive, negative = jnp.split(u_hat, [self.cutoff + 1], axis)
+        shape = list(u_hat.shape)
+        shape[axis] = self.num_points - shape[axis]
+        return jnp.concatenate([positive, jnp.zeros(shape, u_hat.dtype), negative], axis)
+
+    def narrow(self, u_hat: Complex[Array, "..."], axis: int) -> Complex[Array, "..."]:
+        """The inverse of `widen`."""
+        cut = lambda start, stop: jax.lax.slice_in_dim(u_hat, start, stop, axis=axis % u_hat.ndim)
+        kept = [cut(0, self.cutoff + 1), cut(self.num_points - self.cutoff, None)]
+        return jnp.concatenate(kept, axis)
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(range(-self.num_dims, 0))
+
+
+def mirror(u_hat: Complex[Array, "..."], axes: tuple[int, ...]) -> Complex[Array, "..."]:
+    """The conjugate of the coefficient at -m, along axes that hold modes of both signs."""
+    return jnp.conj(jnp.roll(jnp.flip(u_hat, axes), 1, axes))

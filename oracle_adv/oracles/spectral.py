@@ -13,10 +13,12 @@ from jaxtyping import Array, Complex, Float, Inexact, Int
 
 from .. import trees
 from ..checks import check_count, check_positive
+from ..resampling import resample
 from ..status import Solution, Status
-from .base import AbstractJaxOracle, AbstractOracle, AbstractTimeOracle
+from .base import AbstractJaxOracle, AbstractTimeOracle, GridLayout, check_input_shape
 from .etdrk4 import to_complex, to_real
 from .grid import FourierGrid
+from .rollout import Rollout
 from .stepping import fixed_step_count, integrate
 
 Field = Float[Array, " *shape"]
@@ -56,7 +58,7 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
     length: float = eqx.field(static=True)
     time: float = eqx.field(static=True)
     dt: float | None = eqx.field(default=None, static=True)
-    tolerance: float = eqx.field(default=1e-5, static=True)
+    tolerance: float = eqx.field(default=1e-6, static=True)
     max_steps: int = eqx.field(default=200_000, static=True)
     checkpoints: int | None = eqx.field(default=None, static=True)
 
@@ -82,6 +84,10 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
     def nonlinear(self, u_hat: Spectrum, grid: FourierGrid) -> Spectrum:
         """The modes of N(u), from the modes of u. Use `grid.to_physical` and `grid.to_spectral`."""
 
+    def source(self, grid: FourierGrid) -> Spectrum | None:
+        """The modes of an optional constant forcing, which is added to N."""
+        return None
+
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
         """An optional stability limit on the step, such as a CFL condition.
 
@@ -104,10 +110,27 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         species = () if self.num_species is None else (self.num_species,)
         return species + (self.num_points,) * self.num_dims
 
+    @property
+    def grid(self) -> GridLayout:
+        return GridLayout(self.num_dims, self.num_points, periodic=True)
+
+    def finer(self) -> Self:
+        """Array fields that are shaped like the grid, such as a forcing, are resampled."""
+        shape, fine = (self.num_points,) * self.num_dims, (2 * self.num_points,) * self.num_dims
+        on_grid = lambda leaf: np.shape(leaf)[-self.num_dims :] == shape
+        finer = jax.tree.map(lambda leaf: resample(leaf, fine) if on_grid(leaf) else leaf, self)
+        return trees.replace(
+            finer,
+            num_points=2 * self.num_points,
+            dt=None,
+            tolerance=self.tolerance / 4,
+            max_steps=4 * self.max_steps,
+        )
+
     def over(self, interval: float) -> Self:
         share = math.ceil(self._checkpoints() * min(1, interval / self.time))
         checkpoints = min(self._checkpoints(), max(share, 16))
-        return dataclasses.replace(self, time=interval, checkpoints=checkpoints)
+        return trees.replace(self, time=interval, checkpoints=checkpoints)
 
     def evaluate(self, x: Field, *, forward_mode: bool) -> Solution:
         return self._integrate(x, forward_mode)[0]
@@ -116,6 +139,14 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
     def num_steps(self, x: Field) -> Int[Array, ""]:
         """How many time steps this input takes, rejected ones included."""
         return self._integrate(trees.as_floats(x, "x"), False)[1]
+
+    def frames(self, x: Field, interval: float) -> Float[Array, "frames *shape"]:
+        """The states at 0, interval, 2 interval, ..., `time`, on axis 0. NaN on failure."""
+        check_positive("interval", interval)
+        count = round(self.time / interval)
+        if not math.isclose(count * interval, self.time, rel_tol=1e-6):
+            raise ValueError(f"`interval={interval}` must divide `time={self.time}`.")
+        return Rollout(self, interval, inputs=range(count + 1), target=count)(x).inputs
 
     def advice(self, x: Field, status: Status) -> str:
         if status == Status.MAX_STEPS:
@@ -129,7 +160,7 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         steps = fixed_step_count(self.time, self.dt or self.time)
         while (steps := 2 * steps) <= self.max_steps:
             dt = float(f"{self.time / steps:.2g}")
-            finer = dataclasses.replace(self, dt=dt, max_steps=2 * self.max_steps)
+            finer = trees.replace(self, dt=dt, max_steps=2 * self.max_steps)
             if jnp.isfinite(finer(x)).all():
                 return f"`dt={self.dt}` is too long for this input. Use `dt={dt}`, or `dt=None`."
         return f"No step within `max_steps={self.max_steps}` is stable for this input."
@@ -140,18 +171,24 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         return self.checkpoints or int(np.clip(_CHECKPOINT_BYTES / state_bytes, 16, most))
 
     def _integrate(self, x: Field, forward_mode: bool) -> tuple[Solution, Int[Array, ""]]:
-        if trees.shapes(x) != self.shape:
-            raise ValueError(
-                f"This {type(self).__name__} takes one input of shape {self.shape}, but got "
-                f"{trees.shapes(x)}. Check `num_points`, and the batch axis: drivers need one, "
-                "while a direct call takes a single sample."
-            )
+        check_input_shape(self, x, self.shape)
         grid = FourierGrid(self.num_dims, self.num_points, jnp.asarray(self.length, x.dtype))
         u_hat = grid.to_spectral(x)
         drift = self.drift(u_hat, grid) if self.dt is None else None
+        source = self.source(grid)
+
+        def nonlinear(y: Float[Array, "2 *modes"]) -> Float[Array, "2 *modes"]:
+            term = self.nonlinear(to_complex(y), grid)
+            if term.shape != y.shape[1:]:
+                raise ValueError(
+                    f"`nonlinear` returns shape {term.shape}, but the modes have {y.shape[1:]}. "
+                    "Transform a field back with `grid.to_spectral`."
+                )
+            return to_real(term if source is None else term + source).astype(y.dtype)
+
         solution, steps = integrate(
             self.linear(grid),
-            lambda y: to_real(self.nonlinear(to_complex(y), grid).astype(u_hat.dtype)),
+            nonlinear,
             lambda y: self.max_step(to_complex(y), grid),
             to_real(u_hat if drift is None else u_hat - drift[0]),
             time=self.time,

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from .. import trees
 from ..attacks.constraints import Region, Scalar, Vector
 from ..attacks.driver import plan_search
 from ..attacks.gradients import Landscape

@@ -1,0 +1,120 @@
+"""Times one forward and one backward solve of each built-in oracle, beside its peers.
+
+    python benchmarks/gradients.py [burgers] [darcy] [navier-stokes]
+
+Errors are the largest over the batch, relative to a converged float64 solve.
+"""
+
+import dataclasses
+import sys
+
+import exponax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import print_header, print_row, race, seconds
+
+import oracle_adv as oa
+
+KEY = jax.random.key(2027)
+
+
+def compare(title, xs, solvers, reference, rounds):
+    """The first solver is ours. Each is compiled ahead, so that no long solve is wasted."""
+    with jax.enable_x64():
+        exact = np.stack([reference(np.asarray(x, np.float64)) for x in xs])
+    gradients, notes = {}, {}
+    for name, solve in solvers.items():
+
+        def value_and_gradient(x, solve=solve):
+            y, pullback = jax.vjp(solve, x)
+            return y, pullback(y)
+
+        def build(name=name, fn=value_and_gradient):
+            gradients[name] = jax.jit(jax.vmap(fn)).lower(xs).compile()
+
+        compiling = seconds(build)
+        memory = gradients[name].memory_analysis().temp_size_in_bytes / len(xs) / 2**20
+        notes[name] = (f"{compiling:.1f}", f"{memory:.1f}")
+    outputs = {}
+
+    def run(name):
+        outputs[name] = gradients[name](xs)
+        return outputs[name]
+
+    _, times = race({name: lambda name=name: run(name) for name in solvers}, rounds)
+    for name, time in times.items():
+        norms = lambda a: np.linalg.norm(np.reshape(a, (len(xs), -1)), axis=1)
+        error = np.max(norms(np.asarray(outputs[name][0]) - exact) / norms(exact))
+        ratio = time / times["oracle_adv"]
+        print_row(title, name, f"{1e3 * time:.1f}", f"{ratio:.1f}", f"{error:.0e}", *notes[name])
+
+
+def burgers():
+    def with_exponax(steps, conservative):
+        stepper = exponax.stepper.Burgers(
+            1, 2.0, 1024, 1 / steps, diffusivity=1e-3, conservative=conservative, order=4
+        )
+        return lambda x: exponax.repeat(stepper, steps)(x[None])[0]
+
+    problem = oa.burgers_problem("paper")
+    solvers = {
+        "oracle_adv": problem.oracle,
+        "paper's set-up": with_exponax(1000, conservative=False),
+        "tuned Exponax": with_exponax(300, conservative=True),
+    }
+    for batch in (1, 8, 50):
+        xs = problem.sample(KEY, batch)
+        compare(f"Burgers 1024, batch {batch}", xs, solvers, oa.Burgers(dt=2.5e-4), rounds=7)
+
+
+def darcy():
+    for points, batch in ((85, 1), (85, 20), (211, 1), (211, 20)):
+        oracle = oa.Darcy(points)
+
+        def plain_cg(a, oracle=oracle):
+            without_source = dataclasses.replace(oracle, source=0.0)
+            matvec = lambda u: without_source.residual(a, jnp.pad(u, 1))
+            ones = jnp.ones((len(a) - 2,) * 2)
+            return jnp.pad(jax.scipy.sparse.linalg.cg(matvec, ones, tol=1e-5)[0], 1)
+
+        def sample(key, oracle=oracle):
+            spectrum = oa.LaplacianSpectrum(2, 3, np.pi)
+            return oa.threshold(oa.random_field(key, oracle.shape, spectrum, periodic=False), 3, 12)
+
+        xs = jax.vmap(sample)(jax.random.split(KEY, batch))
+        solvers = {"oracle_adv": oracle, "paper's set-up": plain_cg}
+        compare(f"Darcy {points}, batch {batch}", xs, solvers, oracle, rounds=9)
+
+
+def navier_stokes():
+    def with_exponax(dt):
+        derivative = exponax.spectral.build_derivative_operator(2, 1.0, 256)
+        advection = exponax.nonlin_fun.VorticityConvection2d(
+            2, 256, derivative_operator=derivative, dealiasing_fraction=2 / 3
+        )
+        phase = 2 * jnp.pi * exponax.make_grid(2, 1.0, 256).sum(0, keepdims=True)
+        forcing = exponax.fft(0.1 * (jnp.sin(phase) + jnp.cos(phase)))
+        diffusion = 1e-5 * exponax.spectral.build_laplace_operator(derivative)
+        scheme = exponax.etdrk.ETDRK4(dt, diffusion, lambda w: advection(w) + forcing)
+        block = jax.checkpoint(exponax.repeat(scheme.step_fourier, 20))
+        solve = exponax.repeat(block, round(19 / dt / 20))
+        # Exponax advects the other way, which transposing undoes.
+        return lambda w: exponax.ifft(solve(exponax.fft(w.T[None])), num_points=256)[0].T
+
+    problem = oa.navier_stokes_problem("paper")
+    solvers = {
+        "oracle_adv": oa.NavierStokes(),
+        "oracle_adv, as a Rollout": lambda x: problem.oracle(x).target,
+        "paper's set-up": with_exponax(0.005),
+        "tuned Exponax": with_exponax(0.01),
+    }
+    xs = problem.sample(KEY, 1)
+    compare("Navier-Stokes 256, batch 1", xs, solvers, oa.NavierStokes(dt=0.005), rounds=3)
+
+
+if __name__ == "__main__":
+    benchmarks = {"burgers": burgers, "darcy": darcy, "navier-stokes": navier_stokes}
+    print_header("Gradient", "Solver", "ms", "Over ours", "Error", "Compile, s", "MiB a sample")
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()

@@ -1,0 +1,49 @@
+"""A next-frame model, applied to its own outputs."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .. import trees
+from ..checks import check_count
+
+# From this many entries in a window, a gradient recomputes each step instead of storing it.
+_RECOMPUTE_FROM = 2**16
+
+
+class Recurrent(eqx.Module):
+    """Predicts `steps` frames ahead, one at a time, through a sliding window.
+
+    Attributes:
+        model: From a window of frames on axis 0 to the next frame, such as an FNO whose
+            `in_channels` is the window's length.
+        steps: How many frames to predict.
+        all_frames: Whether to return all of them on axis 0, instead of the last.
+    """
+
+    model: Callable
+    steps: int = eqx.field(static=True)
+    all_frames: bool = eqx.field(default=False, static=True, kw_only=True)
+
+    def __check_init__(self):
+        check_count("steps", self.steps)
+
+    def __call__(self, frames: Float[Array, "window *shape"]) -> Float[Array, "..."]:
+        """The prediction for one sample."""
+
+        def step(window: Array, _: None) -> tuple[Array, Array]:
+            frame = self.model(window)
+            if frame.shape != window.shape[1:]:
+                raise ValueError(
+                    f"The inner model must return one frame of shape {window.shape[1:]}, but "
+                    f"returns {frame.shape}."
+                )
+            return jnp.concatenate([window[1:], frame[None].astype(window.dtype)]), frame
+
+        frames = trees.as_floats(frames, "frames")
+        body = jax.checkpoint(step) if frames.size >= _RECOMPUTE_FROM else step  # pyright: ignore
+        _, predicted = jax.lax.scan(body, frames, length=self.steps)
+        return predicted if self.all_frames else predicted[-1]

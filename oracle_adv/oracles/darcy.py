@@ -1,0 +1,132 @@
+"""Steady Darcy flow on the unit square."""
+
+import dataclasses
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import trees
+from ..checks import check_count, check_positive
+from ..norms import norm, relative
+from ..resampling import resample
+from ..status import Solution, Status, first_failure, require
+from .base import AbstractJaxOracle, GridLayout, check_input_shape
+from .linear import solve_definite
+
+Field = Float[Array, "points points"]
+Interior = Float[Array, "points-2 points-2"]
+
+
+def _diffusion(a: Field, u: Field) -> Interior:
+    """-div(a grad u) at the interior points, with a averaged onto the faces between them."""
+    flux_x = (a[1:, 1:-1] + a[:-1, 1:-1]) * (u[1:, 1:-1] - u[:-1, 1:-1])
+    flux_y = (a[1:-1, 1:] + a[1:-1, :-1]) * (u[1:-1, 1:] - u[1:-1, :-1])
+    outflow = (flux_x[:-1] - flux_x[1:]) + (flux_y[:, :-1] - flux_y[:, 1:])
+    return outflow * (0.5 * (len(u) - 1) ** 2)
+
+
+def _inverse_laplacian(f: Interior) -> Interior:
+    """Solves the problem with a = 1, by sine transforms written as matrix products."""
+    cells = len(f) + 1
+    angles = np.pi * np.arange(1, cells) / cells
+    sines = (np.sin(np.outer(np.arange(1, cells), angles)) * np.sqrt(2 / cells)).astype(f.dtype)
+    eigenvalues = (2 * cells * np.sin(angles / 2)) ** 2
+    product = lambda a, b: jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    transform = lambda v: product(product(v, sines).T, sines)  # Twice, it transposes back.
+    return transform(transform(f) * (1 / np.add.outer(eigenvalues, eigenvalues)).astype(f.dtype))
+
+
+class Darcy(AbstractJaxOracle):
+    """-div(a grad u) = source on the unit square, with u = 0 on its boundary: from a to u.
+
+    The stencil has five points, with arithmetic means of a on the faces. Conjugate gradients
+    solve it, preconditioned by the constant-coefficient problem, so the iterations depend on the
+    contrast of a and not on the grid. Derivatives are implicit, in both modes. A coefficient that
+    is not positive everywhere gets the status `INVALID_INPUT`.
+
+    Attributes:
+        num_points: Points on each axis, the boundary included.
+        source: A number, or a field on the grid whose boundary values are not used.
+        tolerance: The relative error to stay within. The default is 1e-5 in float32 and 1e-12 in
+            float64.
+        max_steps: The most iterations in one solve.
+    """
+
+    has_vjp: ClassVar[bool] = True
+    has_jvp: ClassVar[bool] = True
+
+    num_points: int = eqx.field(default=85, static=True)
+    source: Float[Array, "..."] = eqx.field(default=1.0, converter=trees.parameter)
+    _: dataclasses.KW_ONLY
+    tolerance: float | None = eqx.field(default=None, static=True)
+    max_steps: int = eqx.field(default=2000, static=True)
+
+    def __check_init__(self):
+        check_count("num_points", self.num_points, least=3)
+        check_count("max_steps", self.max_steps)
+        if self.tolerance is not None:
+            check_positive("tolerance", self.tolerance)
+        if self.source.shape not in ((), self.shape):
+            raise ValueError(
+                f"`source` must be a number or have shape {self.shape}, not {self.source.shape}."
+            )
+        if not trees.is_traced(self.source) and not np.isfinite(self.source).all():
+            raise ValueError("`source` contains NaN or infinity.")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of one input, and of one output."""
+        return (self.num_points, self.num_points)
+
+    @property
+    def grid(self) -> GridLayout:
+        return GridLayout(2, self.num_points, periodic=False)
+
+    def finer(self) -> "Darcy":
+        n = 2 * self.num_points - 1
+        source = resample(self.source, (n, n), periodic=False) if self.source.ndim else self.source
+        return dataclasses.replace(self, num_points=n, source=source)
+
+    def _interior_source(self, like: Field) -> Interior:
+        return trees.broadcast_like(self.source, like, "source")[1:-1, 1:-1]
+
+    def evaluate(self, x: Field, *, forward_mode: bool) -> Solution:
+        check_input_shape(self, x, self.shape)
+        valid = jnp.all((x > 0) & jnp.isfinite(x))
+        source = jnp.where(valid, self._interior_source(x), 0)
+        a = jnp.where(valid, x, 1)
+        scale = jax.lax.stop_gradient(a.min())
+        a = a / scale
+        tolerance = self.tolerance or (1e-5 if jnp.finfo(x.dtype).bits <= 32 else 1e-12)
+        # At a high contrast convergence is slow, and the error is many updates' worth.
+        tolerance *= jnp.clip(2 / jnp.sqrt(jax.lax.stop_gradient(a.max())), 0.05, 1)
+        operator = lambda u: _diffusion(a, jnp.pad(u, 1))
+        u = solve_definite(operator, source, _inverse_laplacian, tolerance, self.max_steps)
+        status = first_failure(
+            require(valid, Status.INVALID_INPUT), require(trees.all_finite(u), Status.NOT_CONVERGED)
+        )
+        return Solution(jnp.pad(u / scale, 1), status)
+
+    def residual(self, a: Field, u: Field) -> Interior:
+        """-div(a grad u) - source at the interior points, by the solver's own stencil."""
+        check_input_shape(self, a, self.shape)
+        check_input_shape(self, u, self.shape)
+        return _diffusion(jnp.asarray(a), jnp.asarray(u)) - self._interior_source(jnp.asarray(u))
+
+    def physics_loss(self, a: Field, u: Field) -> Float[Array, ""]:
+        """The residual's norm over the source's, plus the RMS of u on the boundary."""
+        boundary = jnp.concatenate([u[0], u[-1], u[1:-1, 0], u[1:-1, -1]])
+        equation = relative(norm(self.residual(a, u)), norm(self._interior_source(jnp.asarray(u))))
+        return equation + norm(boundary) / boundary.size**0.5
+
+    def advice(self, x: Field, status: Status) -> str:
+        if status == Status.INVALID_INPUT:
+            return "The coefficient must be finite and positive everywhere."
+        if status == Status.NOT_CONVERGED:
+            contrast = float(np.max(x) / np.min(x))
+            return f"A contrast of {contrast:.3g} needs more than `max_steps={self.max_steps}`."
+        return ""

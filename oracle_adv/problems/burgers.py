@@ -1,0 +1,52 @@
+"""The Burgers benchmark."""
+
+from collections.abc import Callable
+
+from jaxtyping import PRNGKeyArray
+
+from ..attacks.ball import LpBall
+from ..fields.sampler import random_field
+from ..fields.spectra import GaussianSpectrum, MaternSpectrum, PowerLawSpectrum
+from ..fields.transforms import rescale
+from ..labels import Labelled
+from ..models.adapted import normalised
+from ..models.fno import FNO
+from ..oracles.burgers import Burgers
+from .problem import Problem, Sampler, Size, is_paper_size
+
+
+def burgers_problem(size: Size = "reduced") -> Problem:
+    """From u(0) to u(1), for smoothed noise scaled to [0, 1].
+
+    Args:
+        size: `"paper"` has 1024 points, viscosity 1e-3 and 1350 training samples. `"reduced"` has
+            256 points, viscosity 4e-3 and 512 samples.
+    """
+    paper = is_paper_size(size)
+    points = 1024 if paper else 256
+
+    def sampler(spectrum: Callable, low: float, high: float) -> Sampler:
+        return lambda key: rescale(random_field(key, (points,), spectrum), low, high)
+
+    def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
+        model = FNO(1, modes=16, width=64 if paper else 32, mlp=True, key=key)
+        return normalised(model, data.model_inputs, data.labels)
+
+    return Problem(
+        name="burgers",
+        oracle=Burgers(points, viscosity=1e-3 if paper else 4e-3),
+        sampler=sampler(GaussianSpectrum(0.03), 0, 1),
+        shifted={
+            "rougher": sampler(GaussianSpectrum(0.01), 0, 1),
+            "wider": sampler(GaussianSpectrum(0.03), -0.25, 1.25),
+            "matern": sampler(MaternSpectrum(0.06, 2), -0.15, 1.15),
+            "power law": sampler(PowerLawSpectrum(2, 14), -0.25, 1.25),
+        },
+        make_model=make_model,
+        constraint=LpBall(0.12, rms=True, relative=True),
+        num_train=1350 if paper else 512,
+        num_test=150 if paper else 64,
+        num_attacked=50 if paper else 32,
+        base_epochs=100 if paper else 60,
+        hardening_epochs=100 if paper else 60,
+    )

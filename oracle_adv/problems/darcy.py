@@ -1,0 +1,59 @@
+"""The Darcy benchmark."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from ..attacks.flips import Flips
+from ..fields.sampler import random_field
+from ..fields.spectra import LaplacianSpectrum
+from ..fields.transforms import threshold
+from ..labels import Labelled
+from ..models.adapted import normalised
+from ..models.fno import FNO
+from ..oracles.darcy import Darcy
+from .problem import Problem, Sampler, Size, is_paper_size
+
+_LOW, _HIGH = 3.0, 12.0
+
+
+def darcy_problem(size: Size = "reduced") -> Problem:
+    """From a coefficient of 3 or 12, a thresholded random field, to the pressure.
+
+    Args:
+        size: `"paper"` has 85 points a side and 1200 training samples. `"reduced"` has 33 and 384.
+    """
+    paper = is_paper_size(size)
+    points = 85 if paper else 33
+
+    def sampler(alpha: float, tau: float, fraction: float | None = None) -> Sampler:
+        spectrum = LaplacianSpectrum(alpha, tau, wavenumber=math.pi)
+        latent = lambda key: random_field(key, (points, points), spectrum, periodic=False)
+        return lambda key: threshold(latent(key), _LOW, _HIGH, fraction=fraction)
+
+    def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
+        modes, width, padding = (12, 32, 9) if paper else (8, 16, 3)
+        model = FNO(2, modes, width, mlp=paper, padding=padding, key=key)
+        return normalised(model, data.model_inputs, data.labels)
+
+    interior = np.pad(np.ones((points - 2, points - 2), bool), 1)
+    return Problem(
+        name="darcy",
+        oracle=Darcy(points),
+        sampler=sampler(2, 3),
+        shifted={
+            "finer": sampler(1.5, 10),
+            "smoother": sampler(4, 2),
+            "sparse": sampler(2, 3, fraction=0.25),
+            "dense": sampler(2, 6, fraction=0.75),
+        },
+        make_model=make_model,
+        constraint=Flips(round(0.05 * points**2), _LOW, _HIGH, mask=interior),
+        num_train=1200 if paper else 384,
+        num_test=300 if paper else 64,
+        num_attacked=50 if paper else 32,
+        base_epochs=100 if paper else 80,
+        hardening_epochs=100 if paper else 80,
+    )

@@ -1,0 +1,75 @@
+"""A benchmark problem as one bundle."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..attacks.constraints import AbstractConstraint
+from ..batching import sample_keys
+from ..checks import check_count
+from ..labels import Labelled
+from ..oracles.base import AbstractOracle
+
+Size = Literal["reduced", "paper"]
+Sampler = Callable[[PRNGKeyArray], Float[Array, " *shape"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Everything that an experiment needs. Change any part with `dataclasses.replace`.
+
+    Attributes:
+        name: A short name.
+        oracle: The solver.
+        sampler: From a key to one training input.
+        shifted: Samplers of inputs unlike the training ones, by name.
+        make_model: From a key and the training pairs to an untrained, normalised model.
+        constraint: The budget of hardening and of the attacks that judge it. It is twice the
+            paper's training budget, since the default source draws budgets from zero up to it.
+        num_train: Training inputs.
+        num_test: Held-out inputs, and inputs in each shifted set.
+        num_attacked: Held-out inputs that are attacked.
+        base_epochs: Of clean training.
+        hardening_epochs: Of adversarial training.
+        batch_size: Pairs in each update.
+        learning_rate: The peak rate of clean training.
+    """
+
+    name: str
+    oracle: AbstractOracle
+    sampler: Sampler
+    shifted: Mapping[str, Sampler]
+    make_model: Callable[[PRNGKeyArray, Labelled], Callable]
+    constraint: AbstractConstraint
+    num_train: int
+    num_test: int
+    num_attacked: int
+    base_epochs: int
+    hardening_epochs: int
+    batch_size: int = 16
+    learning_rate: float = 3e-3
+
+    def sample(
+        self, key: PRNGKeyArray, count: int, shifted: str | None = None
+    ) -> Float[Array, "count *shape"]:
+        """Draws a batch of training inputs, or of the named shifted set."""
+        check_count("count", count)
+        if shifted is not None and shifted not in self.shifted:
+            raise ValueError(f"`shifted` must be one of {list(self.shifted)}, not {shifted!r}.")
+        sampler = self.sampler if shifted is None else self.shifted[shifted]
+        return _draw(sampler, sample_keys(key, count))
+
+
+@jax.jit(static_argnums=0)
+def _draw(sampler: Sampler, keys: PRNGKeyArray) -> Array:
+    return jax.vmap(sampler)(keys)
+
+
+def is_paper_size(size: Size) -> bool:
+    """Reads a problem's size."""
+    if size not in ("reduced", "paper"):
+        raise ValueError(f"`size` must be 'reduced' or 'paper', but is {size!r}.")
+    return size == "paper"
