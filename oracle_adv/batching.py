@@ -50,10 +50,17 @@ def refuse_samples(bad: Bool[Array | np.ndarray, " batch"], cause: str) -> None:
         raise ValueError(f"{cause}, in sample {indices[0]}{others}.")
 
 
+def as_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A typed key, from either kind that JAX makes."""
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"`key` must be a key such as `jax.random.key(0)`, but is {key!r}.")
+    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return key if typed else jax.random.wrap_key_data(key)
+
+
 def sample_keys(key: PRNGKeyArray, size: int) -> Key[Array, " batch"]:
     """One key per sample: those given, or a single key folded with each sample's index."""
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.wrap_key_data(key)
+    key = as_key(key)
     if key.shape == ():
         return jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(size, dtype=np.uint32))
     if key.shape != (size,):
@@ -110,4 +117,12 @@ def _split(batch: tuple[PyTree, PyTree], chunk: int) -> tuple[PyTree, PyTree]:
 
 @eqx.filter_jit
 def _map_chunk(fn: Callable[..., T], shared: Any, chunk: tuple[PyTree, PyTree]) -> T:
-    return jax.vmap(lambda x, rest: fn(shared, x, *rest))(*chunk)
+    try:
+        return jax.vmap(lambda x, rest: fn(shared, x, *rest))(*chunk)
+    except (IndexError, TypeError, ValueError) as error:
+        if any(leaf.ndim > 1 for leaf in jax.tree.leaves(chunk[0])):
+            raise
+        raise ValueError(
+            "`xs` has one axis, which is the batch axis, so each sample is a scalar. For a single "
+            f"sample pass `x[None]`. On a scalar this went wrong: {error}"
+        ) from error

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float
 
 from ..norms import nonzero, norm, normalise
@@ -30,9 +29,6 @@ def project(z: Vector, radius: Array, p: float, box: tuple[Vector, Vector] | Non
     v = jnp.abs(z) / nonzero(radius)
     if box is None and p == 2:
         size = v
-    elif box is None and p == 1:
-        with jax.numpy_dtype_promotion("standard"):
-            size = optax.projections.projection_l1_ball(v).astype(v.dtype)
     else:
         size = _project_sizes(v, jnp.abs(clipped) / nonzero(radius), p)
     # This is the whole projection for p = 2. For the others it takes off their rounding.

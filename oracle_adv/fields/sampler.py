@@ -22,7 +22,7 @@ def filter_field(
     field: Float[Array, " *shape"], gain: Float[Array, " *shape"]
 ) -> Float[Array, " *shape"]:
     """Multiplies each coefficient of a periodic field's FFT by a real, symmetric gain."""
-    spectrum = jnp.fft.fftn(field.astype(jnp.promote_types(field.dtype, jnp.complex64)))
+    spectrum = jnp.fft.fftn(field.astype(np.promote_types(field.dtype, np.complex64)))
     return jnp.fft.ifftn(spectrum * gain.astype(spectrum.dtype)).real
 
 

@@ -268,8 +268,17 @@ def _jax_pullback(pullback: Callable, w: PyTree[Array]) -> Solution:
 
 def _call(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
     if isinstance(oracle, AbstractJaxOracle) and oracle.has_vjp:
-        return checked_solve(oracle, x).value
+        return _call_directly(oracle, x)
     return _call_by_protocol(x, oracle)
+
+
+@eqx.filter_jit
+def _call_directly(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
+    solution = checked_solve(oracle, x)
+    # A solver that masks bad input has derivative zero there. This term makes it NaN.
+    flat = trees.flatten(x)
+    poison = jnp.sum(flat - jax.lax.stop_gradient(flat)) * jnp.where(solution.ok, 0, jnp.nan)
+    return jax.tree.map(lambda y: y + poison.astype(y.dtype), solution.value)
 
 
 @eqx.filter_custom_vjp

@@ -30,14 +30,38 @@ def _diffusion(a: Field, u: Field) -> Interior:
 
 
 def _inverse_laplacian(f: Interior) -> Interior:
-    """Solves the problem with a = 1, by sine transforms written as matrix products."""
-    cells = len(f) + 1
-    angles = np.pi * np.arange(1, cells) / cells
-    sines = (np.sin(np.outer(np.arange(1, cells), angles)) * np.sqrt(2 / cells)).astype(f.dtype)
-    eigenvalues = (2 * cells * np.sin(angles / 2)) ** 2
-    product = lambda a, b: jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-    transform = lambda v: product(product(v, sines).T, sines)  # Twice, it transposes back.
-    return transform(transform(f) * (1 / np.add.outer(eigenvalues, eigenvalues)).astype(f.dtype))
+    """Solves the problem with a = 1, by sine transforms written as matrix products.
+
+    Odd modes are symmetric about the middle and even ones antisymmetric. Folding the field into
+    those parts first halves the products' work.
+    """
+    n, half = len(f), (len(f) + 1) // 2
+    angles = np.pi * np.arange(1, 2 * half + 1).reshape(half, 2).T / (n + 1)  # (parity, mode)
+    points = np.arange(1, half + 1)
+    synthesis = np.sin(angles[:, :, None] * points) * np.sqrt(2 / (n + 1))
+    analysis = (synthesis * np.where(2 * points == n + 1, 0.5, 1)).swapaxes(1, 2)
+    eigenvalues = (2 * (n + 1) * np.sin(angles / 2)) ** 2
+    inverse = 1 / (eigenvalues[:, None, :, None] + eigenvalues[None, :, None, :])
+
+    def fold(v: Array, axis: int) -> list[Array]:
+        near, far = (jax.lax.slice_in_dim(a, 0, half, axis=axis) for a in (v, jnp.flip(v, axis)))
+        return [near + far, near - far]
+
+    def unfold(symmetric: Array, antisymmetric: Array, axis: int) -> Array:
+        far = jax.lax.slice_in_dim(symmetric - antisymmetric, 0, n - half, axis=axis)
+        return jnp.concatenate([symmetric + antisymmetric, jnp.flip(far, axis)], axis)
+
+    def along_rows(parts: Array, matrices: np.ndarray) -> Array:
+        return jnp.matmul(parts, matrices.astype(f.dtype), precision="highest")
+
+    # Axes: the parity along x, the parity along y, and the two halves of the grid.
+    parts = jnp.stack([jnp.stack(fold(row, 1)) for row in fold(f, 0)])
+    for_x = lambda m: np.broadcast_to(m[:, None], (2, *m.shape))
+    for_y = lambda m: np.broadcast_to(m[None], (2, *m.shape))
+    modes = along_rows(along_rows(parts, for_y(analysis)).mT, for_x(analysis))
+    modes = modes * inverse.swapaxes(2, 3).astype(f.dtype)
+    parts = along_rows(along_rows(modes, for_x(synthesis)).mT, for_y(synthesis))
+    return unfold(*(unfold(*row, axis=1) for row in parts), axis=0)
 
 
 class Darcy(AbstractJaxOracle):

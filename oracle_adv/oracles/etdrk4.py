@@ -105,7 +105,7 @@ class ETDRK4(diffrax.AbstractSolver):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any, solver_state: None, made_jump: Any
     ) -> tuple[Array, Array, dict[str, Any], None, diffrax.RESULTS]:
-        complex_dtype = jnp.promote_types(y0.dtype, jnp.complex64)
+        complex_dtype = np.promote_types(y0.dtype, np.complex64)
         dtype = complex_dtype if jnp.iscomplexobj(self.linear) else y0.real.dtype
         # Diffrax's clock always runs forwards; the control carries the direction.
         h = jnp.asarray(terms.contr(t0, t1) / self.substeps).astype(dtype)

@@ -50,7 +50,7 @@ class FourierGrid(eqx.Module):
 
     def derivative(self, axis: int = 0) -> Complex[Array, "..."]:
         """i k, the symbol of the derivative along an axis."""
-        return 1j * self.k[axis].astype(jnp.promote_types(self.length.dtype, jnp.complex64))
+        return 1j * self.k[axis].astype(np.promote_types(self.length.dtype, np.complex64))
 
     def to_physical(self, u_hat: Complex[Array, "... modes"]) -> Float[Array, "... points"]:
         """The field with these modes."""

@@ -75,7 +75,7 @@ class ImplicitOracle(AbstractJaxOracle):
             size = nonzero(norm(u, jnp.inf))
             found = optx.fixed_point(
                 lambda v, _: newton(size * v) / size,
-                optx.FixedPointIteration(tolerance, tolerance),
+                optx.FixedPointIteration(tolerance, tolerance, _max_norm),
                 u / size,
                 max_steps=self.max_steps,
                 throw=False,
@@ -91,3 +91,8 @@ class ImplicitOracle(AbstractJaxOracle):
         if status != Status.NOT_CONVERGED:
             return ""
         return "There may be no root near the guess. Try a better `guess` or `linear_solver`."
+
+
+def _max_norm(v: Vector) -> Float[Array, ""]:
+    """Optimistix keeps this in the default dtype, which need not be the problem's."""
+    return norm(v, jnp.inf).astype(float)

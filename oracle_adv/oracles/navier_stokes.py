@@ -48,7 +48,7 @@ class NavierStokes(AbstractSpectralPDE):
     )
     length: float = eqx.field(default=1.0, static=True)
     time: float = eqx.field(default=19.0, static=True)
-    tolerance: float = eqx.field(default=1e-5, static=True)
+    tolerance: float = eqx.field(default=2e-5, static=True)
 
     def __check_init__(self):
         check_positive("viscosity", self.viscosity, or_zero=True)
@@ -73,7 +73,8 @@ class NavierStokes(AbstractSpectralPDE):
     def nonlinear(self, u_hat: Spectrum, grid: FourierGrid) -> Spectrum:
         # Basdevant's form needs only u^2 - v^2 and 2uv, the two parts of (u + iv)^2. So two
         # complex transforms do the work of five real ones.
-        square = grid.narrow(jnp.fft.fft2(_velocity(u_hat, grid) ** 2), 0)
+        velocity = _velocity(u_hat, grid)
+        square = grid.narrow(jnp.fft.fft2(velocity * velocity), 0)
         n, cutoff = grid.num_points, grid.cutoff
         opposite = jnp.concatenate([square[:, :1], square[:, : n - cutoff - 1 : -1]], axis=1)
         k = jax.lax.complex(*jnp.broadcast_arrays(*grid.k))
@@ -83,7 +84,8 @@ class NavierStokes(AbstractSpectralPDE):
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
         velocity = _velocity(u_hat, grid)
         speed = jnp.max(jnp.abs(velocity.real) + jnp.abs(velocity.imag))
-        return 2.8 / (speed * grid.k[1][0, -1])
+        # RK4's limit of 2.8 would hold if the top speed were everywhere. Solves fail from 3.5.
+        return 3.2 / (speed * grid.k[1][0, -1])
 
 
 def _velocity(w_hat: Spectrum, grid: FourierGrid) -> Complex[Array, "points points"]:

@@ -212,6 +212,6 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         dropped = np.max(np.meshgrid(*[modes] * self.num_dims), axis=0) > grid.cutoff + 0.5
         dropped = jnp.broadcast_to(dropped, x.shape)
         symbol = jnp.where(dropped, jnp.broadcast_to(self.linear(complete), x.shape), 0)
-        x_hat = jnp.fft.fftn(x.astype(jnp.promote_types(x.dtype, jnp.complex64)), axes=axes)
+        x_hat = jnp.fft.fftn(x.astype(np.promote_types(x.dtype, np.complex64)), axes=axes)
         evolved = jnp.where(dropped, x_hat * jnp.exp(self.time * symbol).astype(x_hat.dtype), 0)
         return jnp.fft.ifftn(evolved, axes=axes).real

@@ -24,8 +24,16 @@ _RUNGS = 8  # Step sizes to choose from in each factor of two.
 _UNSTABLE_ERROR = 0.05  # A fixed step with a larger relative error has left the solution.
 
 
-def _relative_error(y0: State, y1: State, y_error: State) -> Float[Array, ""]:
-    error = norm(y_error) / nonzero(jnp.maximum(norm(y0), norm(y1)))
+def _powers(y0: State, y1: State, y_error: State) -> Float[Array, "3 *modes"]:
+    """The squared size of each mode of the three, on a common scale that avoids underflow."""
+    y0, y1, y_error = jax.lax.stop_gradient((y0, y1, y_error))
+    scale = 1 / nonzero(jnp.max(jnp.maximum(jnp.abs(y0), jnp.abs(y1))))
+    return jnp.stack([(y[0] * scale) ** 2 + (y[1] * scale) ** 2 for y in (y0, y1, y_error)])
+
+
+def _relative_error(powers: Float[Array, "3 *modes"]) -> Float[Array, ""]:
+    before, after, error = powers.reshape(3, -1).sum(axis=1)
+    error = jnp.sqrt(error / nonzero(jnp.maximum(before, after)))
     return jnp.where(jnp.isfinite(error), error, jnp.inf)
 
 
@@ -45,7 +53,9 @@ class _AdaptiveSteps(diffrax.AbstractStepSizeController):
     def wrap(self, direction: Any) -> "_AdaptiveSteps":
         return self
 
-    def _error_ratio(self, t: Time, span: Time, *y0_y1_error: State) -> Float[Array, ""]:
+    def _error_ratio(
+        self, t: Time, span: Time, powers: Float[Array, "3 *modes"]
+    ) -> Float[Array, ""]:
         """The error of the block that ends at t, as it would show at the end, over the tolerance.
 
         Errors in damped modes fade, except for the share that they pass to other modes. That
@@ -53,13 +63,14 @@ class _AdaptiveSteps(diffrax.AbstractStepSizeController):
         """
         share = jnp.maximum(0.01, (span / t) ** 3)
         left = jnp.clip(jnp.exp(self.growth * jnp.maximum(self.end - t, 0)), 0.01, 1)
-        y0, y1, error = y0_y1_error
-        left = jnp.broadcast_to(left, y0.shape)
-        error = error * jnp.maximum(left, share)
-        return _relative_error(y0 * left, y1 * left, error) / self.tolerance
+        left = jnp.broadcast_to(left, powers.shape[1:])
+        weights = jnp.stack([left, left, jnp.maximum(left, share)]) ** 2
+        return _relative_error(weights * powers) / self.tolerance
 
     def _next_time(self, t: Time, wanted: Time, y: State) -> Time:
-        wanted = jnp.minimum(wanted, BLOCK * jax.lax.stop_gradient(self.max_step(y)))
+        wanted = jnp.minimum(
+            wanted, BLOCK * jax.lax.stop_gradient(self.max_step(jax.lax.stop_gradient(y)))
+        )
         rung = self.end * jnp.exp2(jnp.floor(_RUNGS * jnp.log2(wanted / self.end)) / _RUNGS)
         blocks = jnp.ceil((self.end - t) / rung - 0.01)
         return jnp.where(blocks > 1, t + (self.end - t) / blocks, self.end)
@@ -71,10 +82,10 @@ class _AdaptiveSteps(diffrax.AbstractStepSizeController):
         return self._next_time(t0, jnp.where(wanted > 0, wanted, self.end), y0), None  # pyright: ignore
 
     def adapt_step_size(self, t0, t1, y0, y1, args, y_error, error_order, state):  # pyright: ignore
-        y0, y1, y_error = jax.lax.stop_gradient((y0, y1, y_error))
-        keep = self._error_ratio(t1, t1 - t0, y0, y1, y_error) <= 1  # pyright: ignore
+        powers = _powers(y0, y1, y_error)  # pyright: ignore
+        keep = self._error_ratio(t1, t1 - t0, powers) <= 1  # pyright: ignore
         start = jnp.where(keep, t1, t0)
-        ratio = self._error_ratio(start + (t1 - t0), t1 - t0, y0, y1, y_error)  # pyright: ignore
+        ratio = self._error_ratio(start + (t1 - t0), t1 - t0, powers)  # pyright: ignore
         wanted = (t1 - t0) * jnp.clip(0.9 * ratio**-0.25, 0.2, 4)
         stop = self._next_time(start, wanted, jnp.where(keep, y1, y0))
         # Give up at once on steps so short that even a hundredfold recovery would not finish.
@@ -100,7 +111,7 @@ class _FixedSteps(diffrax.AbstractStepSizeController):
         return self._time(block), block
 
     def adapt_step_size(self, t0, t1, y0, y1, args, y_error, error_order, block):  # pyright: ignore
-        error = _relative_error(*jax.lax.stop_gradient((y0, y1, y_error)))  # pyright: ignore
+        error = _relative_error(_powers(y0, y1, y_error))  # pyright: ignore
         result = RESULTS.where(error < _UNSTABLE_ERROR, RESULTS.successful, RESULTS.nonfinite)
         return True, t1, self._time(block + 1), False, block + 1, result
 

@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from .. import trees
 from ..attacks.constraints import AbstractConstraint
+from ..batching import as_key
 from ..checks import check_count, check_positive, check_type
 from ..oracles.base import AbstractOracle
 from ..progress import progress_bar
@@ -110,7 +111,7 @@ def train(
     if oracle is None and (outputs is None or constraint is not None):
         raise ValueError("`oracle` may be None only for clean training on `outputs`.")
 
-    pool = Pool(oracle, xs, constraint, outputs)
+    key, pool = as_key(key), Pool(oracle, xs, constraint, outputs)
     batch_size = min(batch_size, pool.size)
     if optimiser is None:
         optimiser = _default_optimiser(learning_rate, epochs * math.ceil(pool.size / batch_size))

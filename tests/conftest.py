@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+# With x64 on, every float32 test also shows that nothing is promoted. `JAX_ENABLE_X64=0` runs the
+# suite as most users run the library, and skips what needs float64.
+jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture
+def x64():
+    if not jax.config.jax_enable_x64:
+        pytest.skip("needs float64")
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["f32", "f64"])
+def dtype(request):
+    if request.param is np.float64:
+        request.getfixturevalue("x64")
+    return request.param
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def public_data():
+    if "ORACLE_ADV_PUBLIC_DATA" not in os.environ:
+        pytest.skip("ORACLE_ADV_PUBLIC_DATA does not name the folder of public data")
+    return Path(os.environ["ORACLE_ADV_PUBLIC_DATA"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    yield
+    jax.clear_caches()
