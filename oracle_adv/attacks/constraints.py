@@ -1,6 +1,7 @@
 """Where an attack may go: the protocol, and one sample's view of it."""
 
 import abc
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -28,9 +29,11 @@ class AbstractConstraint(eqx.Module):
 
     Attributes:
         radius: The budget: one number, or one per sample.
+        discrete: Whether the allowed points are separate, so that no step is small.
     """
 
     radius: eqx.AbstractVar[Float[Array, " *batch"]]
+    discrete: ClassVar[bool] = False
 
     @abc.abstractmethod
     def norm(self, z: Vector) -> Scalar:
@@ -139,7 +142,7 @@ class Region(eqx.Module):
         """A random unit vector, as a smooth field with a random correlation length."""
         leaves, structure = jax.tree.flatten(self.x)
         key, *keys = jax.random.split(key, len(leaves) + 1)
-        corner = 2 ** jax.random.uniform(key, (), self.radius.dtype, 1, 4)
+        corner = 2 ** jax.random.uniform(key, (), self.radius.dtype, -1, 4)
 
         def draw(key: PRNGKeyArray, leaf: Array) -> Array:
             spectrum = PowerLawSpectrum(leaf.ndim + 1, corner)  # pyright: ignore
@@ -149,7 +152,7 @@ class Region(eqx.Module):
             return (jnp.outer(signs, field) if leaf.ndim > 3 else field).reshape(leaf.shape)
 
         fields = structure.unflatten(map(draw, keys, leaves))
-        return normalise(jnp.where(self.unit != 0, trees.flatten(fields), 0))
+        return normalise(jnp.sign(self.unit) * trees.flatten(fields))
 
 
 def sample_radii(constraint: AbstractConstraint, xs: PyTree[Array]) -> Float[Array, " batch"]:

@@ -1,5 +1,7 @@
 """Flips of a two-valued field."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,7 @@ class Flips(AbstractConstraint):
     low: Float[Array, ""]
     high: Float[Array, ""]
     mask: PyTree
+    discrete: ClassVar[bool] = True
 
     def __init__(
         self, count: ArrayLike, low: float = 0.0, high: float = 1.0, *, mask: PyTree = None

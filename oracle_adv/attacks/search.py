@@ -17,6 +17,10 @@ from .gradients import Landscape
 from .result import AttackHistory, AttackResult
 from .rules import AbstractRule
 
+# A search this long that returns its best point leaves its last proposal untried. One more point
+# would gain little, and a second copy of the solver is a third of the time to compile.
+_LONG_SEARCH = 20
+
 
 class _Candidate(eqx.Module):
     z: Vector
@@ -112,6 +116,7 @@ class Search(eqx.Module):
             blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
             kept = _Candidate(origin, jnp.full_like(region.radius, -jnp.inf), blank)
         z = origin if init is None else region.locate(init)
+        kept = trees.where(active, kept, _invalid(kept)) if clean is None else kept
         return _Loop(z, self.rule.init(region, self.steps), kept, origin, origin, no, no, active)
 
     def _step(
@@ -164,16 +169,20 @@ class Search(eqx.Module):
     ) -> tuple[_Candidate, _Record]:
         """Labels the last proposal, or the best point if the search had no targets."""
         has_targets = self.landscape.sees_truth
+        append = lambda record: jax.tree.map(
+            lambda a, b: jnp.append(a, b[None], 0), records, record
+        )
+        if has_targets and self.rule.returns_best and self.steps >= _LONG_SEARCH:
+            return loop.kept, append(self._record(loop.kept, records.status[-1], jnp.array(False)))
         untried = loop.active & (has_targets or not self.rule.returns_best)
         z = jnp.where(untried, loop.z, loop.kept.z)
         active = loop.active if has_targets else records.active[0]
         evaluation = self.error(region.input(trees.nan_unless(active, z)))
         last = _Candidate(z, self.landscape.value(evaluation, reference), evaluation)
-        record = self._record(last, evaluation.status, active)
-        records = jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), records, record)
+        records = append(self._record(last, evaluation.status, active))
         if not has_targets:
             return last, records
-        take = self._prefers(last, loop.kept) | _model_failed(evaluation) | ~records.active[0]
+        take = self._prefers(last, loop.kept) | _model_failed(evaluation)
         return trees.where(take, last, loop.kept), records
 
     def _search_status(
@@ -198,7 +207,7 @@ class Search(eqx.Module):
     def _history(self, region: Region, records: _Record) -> AttackHistory:
         zs, errors = records.z, records.error
         assert zs is not None
-        zs = jax.vmap(trees.nan_unless)(records.active, zs)
+        zs = jax.vmap(trees.nan_unless)(~jnp.isnan(records.value), zs)
         if errors is None:
             errors = jax.lax.map(lambda z: self.error(region.input(z)).error, zs)
         ratios = jax.vmap(region.constraint.norm)(zs) / nonzero(region.radius)
@@ -209,6 +218,11 @@ class Search(eqx.Module):
 def solves_clean_first(landscape: Landscape, warm_start: bool) -> bool:
     """Whether the clean input needs a solve of its own, apart from the search's first."""
     return warm_start or landscape.objective.needs_clean or not landscape.sees_truth
+
+
+def _invalid(candidate: _Candidate) -> _Candidate:
+    spoil = lambda a: a * jnp.nan if eqx.is_inexact_array(a) else a + int(Status.INVALID_INPUT)
+    return jax.tree.map(spoil, candidate)
 
 
 def _model_failed(evaluation: Evaluation) -> Bool[Array, ""]:

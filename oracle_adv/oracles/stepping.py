@@ -1,5 +1,6 @@
 """Step size control for ETDRK4, and the Diffrax solve that uses it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from diffrax import RESULTS
-from jaxtyping import Array, Float, Inexact, PyTree
+from jaxtyping import Array, Float, Inexact
 
 from .. import trees
 from ..norms import nonzero, norm
@@ -73,7 +74,7 @@ class _AdaptiveSteps(diffrax.AbstractStepSizeController):
         )
         rung = self.end * jnp.exp2(jnp.floor(_RUNGS * jnp.log2(wanted / self.end)) / _RUNGS)
         blocks = jnp.ceil((self.end - t) / rung - 0.01)
-        return jnp.where(blocks > 1, t + (self.end - t) / blocks, self.end)
+        return jnp.where(blocks <= 1, self.end, t + (self.end - t) / blocks)
 
     def init(self, terms, t0, t1, y0, dt0, args, func, error_order):  # pyright: ignore
         y0, slope = jax.lax.stop_gradient((y0, terms.vf(t0, y0, args)))
@@ -90,6 +91,7 @@ class _AdaptiveSteps(diffrax.AbstractStepSizeController):
         stop = self._next_time(start, wanted, jnp.where(keep, y1, y0))
         # Give up at once on steps so short that even a hundredfold recovery would not finish.
         feasible = (stop - start) * (100.0 * self.max_steps / BLOCK) >= self.end - start
+        feasible &= trees.all_finite(y0)
         result = RESULTS.where(feasible, RESULTS.successful, RESULTS.max_steps_reached)
         return keep, start, stop, False, None, result
 
@@ -137,30 +139,28 @@ class _Rejectable(diffrax.AbstractWrappedSolver):
 
     def step(self, terms, t0, t1, y0, args, solver_state, made_jump):
         block = lambda y: self.solver.step(terms, t0, t1, y, args, None, made_jump)[:2]
-        y1, error = _call_block((eqx.filter_closure_convert(block, y0), y0))
+        arrays, rest = eqx.partition(eqx.filter_closure_convert(block, y0), eqx.is_array)
+        y1, error = _call_block(lambda arrays, y: eqx.combine(arrays, rest)(y), arrays, y0)
         return y1, error, {"y0": y0, "y1": y1}, None, RESULTS.successful
 
 
-def _apply(block_and_state: tuple[Callable, State]) -> tuple[State, State]:
-    block, y = block_and_state
-    return block(y)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _call_block(block: Callable, *args: Any) -> tuple[State, State]:
+    return block(*args)
 
 
-_call_block = eqx.filter_custom_vjp(_apply)
-
-
-@_call_block.def_fwd
-def _call_block_forward(perturbed: PyTree, block_and_state: tuple[Callable, State]):
-    moving, fixed = eqx.partition(block_and_state, perturbed)
-    y1, pullback, error = jax.vjp(lambda m: _apply(eqx.combine(m, fixed)), moving, has_aux=True)
+def _call_block_forward(block: Callable, *args: Any):
+    y1, pullback, error = eqx.filter_vjp(block, *args, has_aux=True)
     return (y1, error), pullback
 
 
-@_call_block.def_bwd
-def _call_block_backward(pullback: Callable, cotangents: tuple[State, Any], *_):
-    (gradient,) = pullback(cotangents[0])
+def _call_block_backward(_: Callable, pullback: Callable, cotangents: tuple[State, State]):
+    gradients = pullback(cotangents[0])
     used = jnp.any(cotangents[0] != 0)
-    return trees.where(used, gradient, jax.tree.map(jnp.zeros_like, gradient))
+    return trees.where(used, gradients, jax.tree.map(jnp.zeros_like, gradients))
+
+
+_call_block.defvjp(_call_block_forward, _call_block_backward)
 
 
 def fixed_step_count(time: float, dt: float) -> int:

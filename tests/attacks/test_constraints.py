@@ -56,7 +56,7 @@ def test_huge_steps_from_a_random_start_stay_feasible(p, rule, key, rng):
     result = oa.attack(model, oracle, xs, ball, key=key, rule=rule, steps=12, init=init)
     inputs = np.asarray(result.inputs)
     sizes = np.linalg.norm(np.float64(inputs) - xs, p, axis=1)
-    assert result.ok.all() and np.all((0.7 < sizes) & (sizes <= 0.8 * (1 + 1e-6)))
+    assert result.ok.all() and np.all((sizes > 0.7) & (sizes <= 0.8 * (1 + 1e-6)))
     assert np.all((inputs >= 99) & (inputs <= np.float32(ball.upper)))
     assert np.array_equal(inputs[:, ~mask], xs[:, ~mask])
 

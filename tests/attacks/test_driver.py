@@ -231,7 +231,7 @@ class TestWithoutAVjp:
         oracle, xs = NumpyOracle(has_vjp=False), np.float32([smooth_noise(0, 64)])
         result = oa.attack(wavy, oracle, xs, BALL, key=key, max_solves=budget)
         assert result.error[0] > result.clean_error[0]
-        assert 0.7 * budget < result.num_solves[0] == oracle.calls.forward <= budget
+        assert 0.7 * budget < int(result.num_solves[0]) == oracle.calls.forward <= budget
 
     def test_stopped_and_borrowed_gradients_say_so(self, key):
         black_box = oa.FunctionOracle(jnp.tanh, vjp=False)

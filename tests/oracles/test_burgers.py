@@ -131,7 +131,7 @@ def test_bad_samples_leave_the_others_alone():
     assert np.isnan(values[1:3]).all() and np.isnan(gradients[1:3]).all()
     assert values[3] == 0 and not np.any(gradients[3])
     assert SMALL.explain(xs[2]).startswith("MAX_STEPS")
-    assert SMALL.num_steps(xs[2]) < 10  # A hopeless input is refused at once.
+    assert SMALL.num_steps(xs[1]) == SMALL.num_steps(xs[2]) == 4  # Refused at once.
 
 
 def test_memory_does_not_follow_the_steps():

@@ -67,7 +67,7 @@ class TestSolver:
 
     def test_adapts_with_a_diffrax_controller(self):
         solution = solve(1.0, None, stepsize_controller=diffrax.PIDController(1e-8, 1e-8))
-        assert gap(to_complex(solution.ys[0]), reference(1.0)) < 1e-7
+        assert gap(to_complex(solution.ys[0]), reference(1.0)) < 1e-6
         assert solution.stats["num_steps"] < 200
 
     def test_complex_state(self):

@@ -24,7 +24,7 @@ class KuramotoSivashinsky(oa.AbstractSpectralPDE):
     num_dims = 2
 
     def linear(self, grid):
-        return grid.k_squared - grid.k_squared**2
+        return sum(k**2 - k**4 for k in grid.k)  # As Exponax has it, without the mixed term.
 
     def nonlinear(self, u_hat, grid):
         squares = sum(grid.to_physical(grid.derivative(axis) * u_hat) ** 2 for axis in (0, 1))

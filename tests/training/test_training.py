@@ -91,7 +91,7 @@ def test_a_failed_solve_is_left_out_and_reported():
 
 def test_an_unstable_step_is_reported_with_one_that_works(key):
     oracle, xs = oa.Burgers(32, viscosity=0.01, dt=0.25), np.tile(5 * XS[:2], 8)
-    with pytest.raises(RuntimeError, match=r"Nothing to train on.*2 UNSTABLE.*Use `dt=0\.0"):
+    with pytest.raises(RuntimeError, match=r"Nothing to train on.*2 UNSTABLE.*Use `dt=0\.12"):
         oa.train(oa.FNO(1, 2, 2, depth=1, key=key), oracle, xs, epochs=1, **QUIET)
 
 

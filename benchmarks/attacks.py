@@ -1,0 +1,119 @@
+"""Strength against gradient evaluations: the default attack and the paper's rules.
+
+    python benchmarks/attacks.py [burgers] [darcy] [navier-stokes] [forward-only]
+
+It attacks the base models in runs/<problem>, so run `oracle-adv run <problem> --out
+runs/<problem>` first. Entries are mean squared errors over held-out inputs, as a multiple of the
+best of the paper's rules at its own number of steps.
+"""
+
+import math
+import sys
+
+import jax
+import numpy as np
+from timing import print_header, print_row
+
+import oracle_adv as oa
+
+KEY = jax.random.key(2027)
+
+
+def load(problem, count):
+    return oa.load_model(f"runs/{problem.name}/base.safetensors"), problem.sample(KEY, count)
+
+
+def squared(errors):
+    return np.mean(np.asarray(errors, np.float64) ** 2, axis=0)
+
+
+def compare(problem, count, steps, budgets, constraint, rules):
+    model, xs = load(problem, count)
+    marks = [steps // 10, steps // 4, steps // 2, steps]
+    print_header(problem.name, "Rule", *(f"{mark} gradients" for mark in marks))
+    for budget in budgets:
+
+        def run(budget=budget, **options):
+            result = oa.attack(model, problem.oracle, xs, constraint(budget), key=KEY, **options)
+            assert result.ok.all()
+            return result
+
+        # The paper's rules return their last point, so one history gives every shorter run.
+        curves = {
+            name: squared(run(rule=rule, steps=steps, history=True).history.error)[marks]
+            for name, rule in rules(budget).items()
+        }
+        reference = max(curve[-1] for curve in curves.values())
+        curves["default"] = [
+            squared(run(steps=mark).error) if mark in marks[1::2] else math.nan for mark in marks
+        ]
+        for name, curve in curves.items():
+            cells = ("" if math.isnan(v) else f"{v / reference:.3f}" for v in curve)
+            print_row(f"{budget:.3g}", name, *cells)
+
+
+def rms_ball(radius):
+    return oa.LpBall(radius, rms=True)
+
+
+def continuous_rules(step):
+    return {"add": oa.Add(step), "replace": oa.Replace(), "Adam": oa.Adam(step)}
+
+
+def burgers():
+    budgets = [radius / 32 for radius in (0.125, 0.25, 0.5, 0.75, 1)] + [0.12]
+    compare(oa.burgers_problem(), 32, 100, budgets, rms_ball, lambda r: continuous_rules(r / 10))
+
+
+def darcy():
+    problem = oa.darcy_problem()
+    budgets = [round(count * (33 / 211) ** 2) for count in (100, 250, 437, 875)]
+    flips = lambda count: oa.Flips(count, 3, 12, mask=problem.constraint.mask)
+    rules = lambda count: {
+        "add": oa.Add(math.ceil(count / 20)),
+        "replace": oa.Replace(),
+        "accumulate": oa.Accumulate(),
+    }
+    compare(problem, 32, 100, budgets, flips, rules)
+
+
+def navier_stokes():
+    budgets = [radius / 256 for radius in (8, 16, 32, 64)]
+    rules = lambda radius: continuous_rules(radius / 32)
+    compare(oa.navier_stokes_problem(), 24, 50, budgets, rms_ball, rules)
+
+
+def forward_only():
+    problem = oa.burgers_problem()
+    (model, xs), oracle = load(problem, 32), problem.oracle
+    black_box = oa.FunctionOracle(oracle, vjp=False)
+    coarse = oa.Resampled(oa.Burgers(128, viscosity=oracle.viscosity), 256)
+    methods = {
+        "L3 Stop": (black_box, {"objective": oa.Discrepancy(stop_gradient=True), "steps": 100}),
+        "finite differences": (black_box, {"max_solves": 100}),
+        "finite differences, default": (black_box, {}),
+        "gradient from 128 points": (oa.BorrowedGradient(black_box, coarse), {"steps": 100}),
+    }
+    print_header("RMS radius", "Without a VJP", "Solves", "Share of the exact attack's increase")
+    for radius in (0.5 / 32, 1 / 32, 0.12):
+
+        def increase(oracle, radius=radius, **options):
+            result = oa.attack(model, oracle, xs, rms_ball(radius), key=KEY, **options)
+            assert result.ok.all()
+            return squared(result.error) - squared(result.clean_error), result.num_solves.max()
+
+        exact, _ = increase(oracle, steps=100)
+        for name, (stand_in, options) in methods.items():
+            found, solves = increase(stand_in, **options)
+            print_row(f"{radius:.3g}", name, solves, f"{found / exact:.0%}")
+
+
+if __name__ == "__main__":
+    benchmarks = {
+        "burgers": burgers,
+        "darcy": darcy,
+        "navier-stokes": navier_stokes,
+        "forward-only": forward_only,
+    }
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
