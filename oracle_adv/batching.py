@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree
 
 from . import trees
 
@@ -42,7 +42,7 @@ def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
     return batch
 
 
-def refuse_samples(bad: Bool[Array | np.ndarray, " batch"], cause: str) -> None:
+def refuse_samples(bad: Bool[ArrayLike, " batch"], cause: str) -> None:
     """Raises if any sample is bad, naming the first."""
     (indices,) = np.nonzero(np.asarray(bad))
     if indices.size:

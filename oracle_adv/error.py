@@ -113,7 +113,7 @@ class ErrorOperator(eqx.Module):
         model_input, target = self.oracle.split(x, solution.value)
         prediction = checked_solve(self.model, model_input)
         status = _joint_status(solution, prediction)
-        return self._evaluation(x, model_input, prediction.value, target, status)
+        return self._evaluation((x, model_input, prediction.value, target), status)
 
     def vjp(
         self, x: PyTree[Array], fn: Callable[[Evaluation], PyTree[Array]] = lambda e: e.residual
@@ -124,10 +124,10 @@ class ErrorOperator(eqx.Module):
         prediction, through_model = _solve_with_pullback(self.model, model_input)
         status = _joint_status(solution, prediction)
         parts = (x, model_input, prediction.value, target)
-        value, through_fn = jax.vjp(lambda *parts: fn(self._evaluation(*parts, status)), *parts)
+        value, through_fn = jax.vjp(lambda parts: fn(self._evaluation(parts, status)), parts)
 
         def pullback(w: PyTree[Array]) -> Gradient:
-            d_x, d_model_input, d_prediction, d_target = through_fn(w)
+            ((d_x, d_model_input, d_prediction, d_target),) = through_fn(w)
             from_model = through_model(d_prediction)
             d_model_input = trees.add(d_model_input, from_model.value)
             d_split, d_solution = through_split((d_model_input, d_target))
@@ -151,11 +151,10 @@ class ErrorOperator(eqx.Module):
             responds = jnp.any(trees.flatten(from_model.value) != 0) | (not self.model.has_vjp)
             return Gradient(known, responds, None if self.has_vjp else unknown)
 
-        return self._evaluation(*parts, status), value, pullback
+        return self._evaluation(parts, status), value, pullback
 
-    def _evaluation(
-        self, x: PyTree, model_input: PyTree, prediction: PyTree, target: PyTree, status: Array
-    ) -> Evaluation:
+    def _evaluation(self, parts: tuple[PyTree, ...], status: Int[Array, ""]) -> Evaluation:
+        x, model_input, prediction, target = parts
         outputs = trees.cast((prediction, target, self.output_scale), trees.dtype_of(x))
         return Evaluation(x, model_input, *outputs, status)
 

@@ -5,6 +5,13 @@ import jax
 import numpy as np
 import pytest
 
+# Nearly all of the suite's time is compilation, which these flags cut to a third. The README's
+# example runs without them.
+FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
+
 # With x64 on, every float32 test also shows that nothing is promoted. `JAX_ENABLE_X64=0` runs the
 # suite as most users run the library, and skips what needs float64.
 jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")

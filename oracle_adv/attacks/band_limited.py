@@ -50,7 +50,7 @@ class BandLimitedBall(AbstractConstraint):
     def _low_pass(self, x: PyTree[Array], z: Vector) -> Vector:
         def low_pass(field: Array) -> Array:
             grid = field.shape[-(self.num_dims or field.ndim) :]
-            keep = mode_lengths(grid).astype(z.dtype) <= jnp.asarray(self.modes).astype(z.dtype)
+            keep = jnp.asarray(mode_lengths(grid), z.dtype) <= trees.cast(self.modes, z.dtype)
             filtered = jax.vmap(filter_field, (0, None))(field.reshape(-1, *grid), keep)
             return filtered.reshape(field.shape)
 

@@ -98,7 +98,7 @@ def _largest(scores: Vector, count: Scalar) -> Vector:
         return jnp.where(enough, cut | bit, cut), None
 
     places = 2 ** np.arange(8 * integer.itemsize - 1, dtype=integer)[::-1]
-    cut, _ = jax.lax.scan(refine, jnp.zeros((), integer), places)
+    cut, _ = jax.lax.scan(refine, jnp.zeros((), integer), jnp.asarray(places))
     above, tied = bits > cut, (bits == cut) & (bits > 0)
     room = count - jnp.sum(above, dtype=jnp.int32)
     return (above | (tied & (jnp.cumsum(tied, dtype=jnp.int32) <= room))).astype(scores.dtype)

@@ -27,14 +27,20 @@ class AbstractObjective(eqx.Module):
             model's input, which usually takes no solve at all.
         needs_clean: Whether it reads `clean`. If not, it gets `None` there.
         stop_gradient: Whether the target counts as a constant in the gradient.
-        power: Raw steps follow the gradient of `value**power / power`. Objectives return norms,
-            whose gradients cannot underflow, while the raw rules are defined on their powers.
     """
 
     needs_target: eqx.AbstractVar[bool]
     needs_clean: eqx.AbstractVar[bool]
     stop_gradient: eqx.AbstractVar[bool]
-    power: eqx.AbstractVar[float]
+
+    @property
+    def power(self) -> float:
+        """Raw steps follow the gradient of `value**power / power`.
+
+        Objectives return norms, whose gradients cannot underflow, while the raw rules are defined
+        on their powers.
+        """
+        return 1
 
     @abc.abstractmethod
     def __call__(self, current: Evaluation, clean: Evaluation | None) -> Scalar:

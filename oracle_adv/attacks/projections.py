@@ -27,10 +27,8 @@ def project(z: Vector, radius: Array, p: float, box: tuple[Vector, Vector] | Non
     if p == math.inf:
         return jnp.clip(clipped, -radius, radius)
     v = jnp.abs(z) / nonzero(radius)
-    if box is None and p == 2:
-        size = v
-    else:
-        size = _project_sizes(v, jnp.abs(clipped) / nonzero(radius), p)
+    cap = jnp.abs(clipped) / nonzero(radius)
+    size = v if box is None and p == 2 else _project_sizes(v, cap, p)
     # This is the whole projection for p = 2. For the others it takes off their rounding.
     projected = jnp.sign(z) * radius * (size / jnp.maximum(norm(size, p), 1))
     return jnp.where(norm(clipped, p) <= radius, clipped, projected)

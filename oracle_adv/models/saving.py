@@ -114,14 +114,14 @@ def _has_dtype(leaf: Any, kind: Any) -> bool:
 
 def _encode(leaf: Any) -> np.ndarray:
     array = np.asarray(jax.random.key_data(leaf) if _has_dtype(leaf, jax.dtypes.prng_key) else leaf)
-    parts = np.stack([array.real, array.imag]) if np.iscomplexobj(array) else array
+    parts = np.stack([np.real(array), np.imag(array)]) if np.iscomplexobj(array) else array
     return np.asarray(parts, order="C")
 
 
 def _decode(array: np.ndarray, like: Any, what: str) -> Any:
     value: Any = array
     if _has_dtype(like, jax.dtypes.prng_key):
-        value = jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+        value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(like))
     elif _has_dtype(like, jnp.complexfloating) and array.shape[:1] == (2,):
         value = array[0] + 1j * array[1]
     if value.shape != np.shape(like):

@@ -142,8 +142,6 @@ class ETDRK4(diffrax.AbstractSolver):
         (y1, n_c, sums), _ = jax.lax.scan(substep, start, jnp.arange(self.substeps))
         gap, difference = observe(terms.vf(t1, y1, args), n_c, sums, self.substeps)
         error = _times(jax.lax.stop_gradient(jnp.abs(f3)), gap + jnp.abs(difference))
-        finite = jnp.isfinite(y1).all()
-        result = diffrax.RESULTS.where(
-            finite, diffrax.RESULTS.successful, diffrax.RESULTS.nonfinite
-        )
+        results: Any = diffrax.RESULTS
+        result = results.where(jnp.isfinite(y1).all(), results.successful, results.nonfinite)
         return y1, error.astype(y0.dtype), {"y0": y0, "y1": y1}, None, result

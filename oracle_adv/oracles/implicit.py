@@ -26,7 +26,7 @@ class ImplicitOracle(AbstractJaxOracle):
     The units of u and of the residual do not matter. Newton's method is not damped: where it does
     not converge from the guess, the status is `NOT_CONVERGED`.
 
-    Args:
+    Attributes:
         residual: A JAX function of (u, x), with as many entries as u.
         guess: Where Newton's method starts: a value of u, or a function of x.
         tolerance: The relative size of the last update at which to stop. The default is 1e-4 in

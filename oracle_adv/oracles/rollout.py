@@ -264,7 +264,7 @@ class _Sweep(eqx.Module):
             return trees.add(gradient.value, frame[1]), gradient.status
 
         last = trees.take(cotangents, self.count)
-        if self.count == 0:
+        if self.pullbacks is None:
             return Solution(last)
         earlier = trees.take(cotangents, slice(self.count))
         gradient, status = jax.lax.scan(step, last, (self.pullbacks, earlier), reverse=True)

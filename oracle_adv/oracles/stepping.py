@@ -114,7 +114,7 @@ class _FixedSteps(diffrax.AbstractStepSizeController):
 
     def adapt_step_size(self, t0, t1, y0, y1, args, y_error, error_order, block):  # pyright: ignore
         error = _relative_error(_powers(y0, y1, y_error))  # pyright: ignore
-        result = RESULTS.where(error < _UNSTABLE_ERROR, RESULTS.successful, RESULTS.nonfinite)
+        result = RESULTS.where(error < _UNSTABLE_ERROR, RESULTS.successful, RESULTS.nonfinite)  # pyright: ignore
         return True, t1, self._time(block + 1), False, block + 1, result
 
 
@@ -140,7 +140,7 @@ class _Rejectable(diffrax.AbstractWrappedSolver):
     def step(self, terms, t0, t1, y0, args, solver_state, made_jump):
         block = lambda y: self.solver.step(terms, t0, t1, y, args, None, made_jump)[:2]
         arrays, rest = eqx.partition(eqx.filter_closure_convert(block, y0), eqx.is_array)
-        y1, error = _call_block(lambda arrays, y: eqx.combine(arrays, rest)(y), arrays, y0)
+        y1, error = _call_block(lambda arrays, y: eqx.combine(arrays, rest)(y), arrays, y0)  # pyright: ignore
         return y1, error, {"y0": y0, "y1": y1}, None, RESULTS.successful
 
 

@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, PyTree
 
 from .. import trees
-from ..checks import check_type
+from ..checks import check_count, check_type
 from ..resampling import resample
 from ..status import Solution, Status
 from .base import AbstractOracle, Pullback, checked_jvp, checked_solve, checked_vjp
@@ -43,8 +43,10 @@ class Resampled(_AbstractWrapper):
     oracle: AbstractOracle
     num_points: int = eqx.field(static=True)
 
-    def __check_init__(self):
-        check_type("oracle", self.oracle, AbstractOracle, "Burgers(256)")
+    def __init__(self, oracle: AbstractOracle, num_points: int):
+        check_type("oracle", oracle, AbstractOracle, "Burgers(256)")
+        check_count("num_points", num_points)
+        self.oracle, self.num_points = oracle, num_points
         if self.oracle.grid is None:
             raise TypeError(f"This {type(self.oracle).__name__} has no grid to resample from.")
 
@@ -111,7 +113,8 @@ class BorrowedGradient(_AbstractWrapper):
     oracle: AbstractOracle
     lender: AbstractOracle
 
-    def __check_init__(self):
+    def __init__(self, oracle: AbstractOracle, lender: AbstractOracle):
+        self.oracle, self.lender = oracle, lender
         for name in ("oracle", "lender"):
             check_type(name, getattr(self, name), AbstractOracle, "FunctionOracle(function)")
         if not self.lender.has_vjp:

@@ -118,7 +118,9 @@ def test_the_default_attains_the_exact_optimum_for_p_2(dtype, key, rng):
     for x, error in zip(xs, result.error, strict=True):
         # At the maximum (multiplier - A^T A) d = A^T A x, with the multiplier above the spectrum.
         step = lambda multiplier, x=x: values * (vectors.T @ x) / (multiplier - values)
-        multiplier = brentq(lambda m: np.linalg.norm(step(m)) - 1, values[-1] + 1e-9, 1e6)
+        multiplier = brentq(
+            lambda m, step=step: np.linalg.norm(step(m)) - 1, values[-1] + 1e-9, 1e6
+        )
         best = np.linalg.norm(matrix @ (x + vectors @ step(multiplier)))
         assert error == pytest.approx(best, rel=1e-4)
 

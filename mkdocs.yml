@@ -1,0 +1,39 @@
+site_name: oracle_adv
+site_description: Find where a learned surrogate and its solver disagree, and train the gap away.
+
+theme:
+  name: material
+  font: false
+
+nav:
+  - index.md
+  - problems.md
+  - oracles.md
+  - equations.md
+  - models.md
+  - attacks.md
+  - training.md
+  - performance.md
+  - reference.md
+  - contributing.md
+
+validation:
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            members_order: source
