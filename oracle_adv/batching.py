@@ -124,5 +124,6 @@ def _map_chunk(fn: Callable[..., T], shared: Any, chunk: tuple[PyTree, PyTree]) 
             raise
         raise ValueError(
             "`xs` has one axis, which is the batch axis, so each sample is a scalar. For a single "
-            f"sample pass `x[None]`. On a scalar this went wrong: {error}"
+            "sample pass `x[None]`, and for a list of samples `np.stack` it. "
+            f"On a scalar this went wrong: {error}"
         ) from error

@@ -77,7 +77,12 @@ def dtype_of(tree: PyTree[Array]) -> np.dtype:
 
 
 def cast(tree: T, dtype: np.dtype) -> T:
-    """Every leaf in one dtype."""
+    """Every leaf in one real dtype."""
+    if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(tree)):
+        raise TypeError(
+            "A model or an oracle returned complex values. Return the real and imaginary parts "
+            "instead, for instance as `jnp.stack([y.real, y.imag])`."
+        )
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(dtype), tree)
 
 
@@ -96,12 +101,14 @@ def unflatten(vector: Float[Array, " size"], like: T) -> T:
 
 def broadcast_like(value: PyTree, like: T, name: str) -> T:
     """Spreads a scalar, an array or a prefix tree over one sample's shapes and dtypes."""
+
+    def spread(v: ArrayLike, leaf: Array) -> Array:
+        if np.ndim(v) not in (0, leaf.ndim):  # Which axis it meant would be a guess.
+            raise ValueError("It must be a number, or have as many axes as a sample.")
+        return jnp.broadcast_to(jnp.asarray(v).astype(leaf.dtype), leaf.shape)
+
     try:
-        return jax.tree.map(
-            lambda v, leaf: jnp.broadcast_to(jnp.asarray(v).astype(leaf.dtype), leaf.shape),
-            jax.tree.broadcast(value, like),
-            like,
-        )
+        return jax.tree.map(spread, jax.tree.broadcast(value, like), like)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"`{name}` has shape {shapes(value)}, which does not fit one sample of shape "

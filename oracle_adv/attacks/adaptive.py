@@ -59,12 +59,16 @@ class Adaptive(AbstractRule):
         self, region: Region, probe: Probe, state: _State, key: PRNGKeyArray
     ) -> tuple[Vector, _State]:
         climb = _advance(region, state.current, probe)
+        # A step that lands where it began has reached a corner from which no gradient leads on.
+        cornered = (climb.age > 1) & jnp.all(probe.z == state.current.top.z)
         leading = climb.top.value >= state.best.top.value
         best, left = trees.where(leading, climb, state.best), state.steps_left - 1
 
         grown = climb.age > jnp.where(state.restarts == 0, _FIRST_CLIMB, _LATER_CLIMB)
         spent = grown & (climb.top.value + _HORIZON * climb.pace < _MARGIN * best.top.value)
         restart = spent & (left > state.reserve + _LATER_CLIMB)
+        if not region.constraint.discrete:
+            restart |= cornered
         climb = trees.where(spent | (left <= state.reserve / 2), best, climb)
 
         g, opposite = climb.top.gradient, -best.top.z

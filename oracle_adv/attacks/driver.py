@@ -55,8 +55,8 @@ def attack(
         steps: The most gradient evaluations per sample, restarts included. One more forward
             solve labels the result. The default is 50, or as many as `max_solves` allows.
         init: Inputs to start from, shaped like `xs`, such as an earlier result's.
-        max_solves: The most solver calls per sample. The default is no limit, or 500 where the
-            gradient needs finite differences.
+        max_solves: The most solver calls per sample. Where the gradient needs finite
+            differences a step costs up to 25, and the default is 500 unless `steps` is given.
         output_scale: Divides F - G, for outputs of mixed units. Shaped like one output.
         history: Whether to record the path of the search. If the objective calls no solver, this
             costs one solve a step afterwards, outside `max_solves`.

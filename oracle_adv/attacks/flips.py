@@ -15,7 +15,7 @@ from .constraints import AbstractConstraint, Scalar, Vector
 class Flips(AbstractConstraint):
     """At most `count` entries of a two-valued input change to the other value.
 
-    The oracle only ever sees two-valued inputs. Gradients rank the flips by their first-order
+    Every attacked input is two-valued. Gradients rank the flips by their first-order
     gain, and a flip with no gain is never made.
 
     Args:

@@ -136,9 +136,13 @@ class Landscape(eqx.Module):
         rounding = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(point))
         noise = max(float(10 * rounding), self.error.oracle.noise, self.error.model.noise)
         size = norm(jnp.where(unit != 0, trees.flatten(point) / nonzero(unit), 0))
-        step = noise**0.5 * nonzero(jnp.maximum(size, region.radius))
+        # Noise grows with the input, while the curvature that matters is on the radius's scale.
+        size = nonzero(jnp.maximum(size, region.radius))
+        step = jnp.sqrt(noise * size) * jnp.sqrt(jnp.minimum(size, 4 * nonzero(region.radius)))
         slopes = jax.lax.map(lambda b: unknown(perturb(point, step * unit * b)) / step, basis)
         slopes = slopes + jnp.sum(basis * known[None], axis=1)
-        # A direction in which the solver fails adds nothing.
-        slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)
+        # A direction in which the solver fails adds nothing, unless it fails in all.
+        slopes = trees.nan_unless(
+            jnp.isfinite(slopes).any(), jnp.where(jnp.isfinite(slopes), slopes, 0)
+        )
         return jnp.where(unit != 0, jnp.sum(slopes[:, None] * basis, axis=0), 0)

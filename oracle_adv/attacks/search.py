@@ -197,9 +197,12 @@ class Search(eqx.Module):
         constant = jnp.all(elsewhere.astype(prediction.dtype) == prediction)
         had_gradient = loop.started & (loop.model_responds | constant)
         perfect = (evaluation.error == 0) & jnp.all(records.value == 0)
+        rejected = jnp.mean(records.status[1:] != 0, dtype=kept.z.dtype)
+        hemmed_in = region.constraint.norm(kept.z) < region.radius / 10
+        stalled = jnp.all(records.status[1:] != 0) | ((rejected > 0.5) & hemmed_in)
         status = first_failure(
             jnp.where(jnp.all(records.status[:-1] != 0), records.status[0], 0),
-            jnp.where(jnp.all(records.status[1:] != 0), records.status[-1], 0),
+            jnp.where(stalled, jnp.max(records.status), 0),
             require(had_gradient | perfect, Status.NO_GRADIENT),
         )
         return jnp.where(region.radius > 0, status, 0)

@@ -6,11 +6,12 @@ from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .. import trees
-from ..status import Solution, Status, require
+from ..status import Solution, Status, first_failure, require
 
 Pullback = Callable[[PyTree[Array]], Solution]
 
@@ -138,14 +139,20 @@ class AbstractJaxOracle(AbstractOracle):
     """An oracle that JAX can differentiate. Implement `evaluate`; the protocol follows from it.
 
     `jax.grad` of a call also reaches the oracle's own parameters, such as a viscosity.
+
+    Attributes:
+        skips_nan: Whether `evaluate` returns at once for NaN. If not, it never sees NaN, on which
+            a solver may raise or spin: it gets another input of the same batch instead.
     """
+
+    skips_nan: ClassVar[bool] = False
 
     @abc.abstractmethod
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         """G(x), written for `jax.jvp` if `forward_mode` and for `jax.vjp` otherwise."""
 
     def solve(self, x: PyTree[Array]) -> Solution:
-        return self.evaluate(x, forward_mode=False)
+        return Solution(*self._pair(x, False))
 
     def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
         value, pullback, status = jax.vjp(lambda x: self._pair(x, False), x, has_aux=True)
@@ -156,8 +163,16 @@ class AbstractJaxOracle(AbstractOracle):
         return Solution(value, status), Solution(tangent)
 
     def _pair(self, x: PyTree[Array], forward_mode: bool) -> tuple[PyTree[Array], Int[Array, ""]]:
-        solution = self.evaluate(x, forward_mode=forward_mode)
-        return solution.value, solution.status
+        run = lambda x: self.evaluate(x, forward_mode=forward_mode)
+        if self.skips_nan:
+            solution = run(x)
+            return solution.value, solution.status
+        valid, stand_in = trees.all_finite(x), _finite_sample(jax.lax.stop_gradient(x))
+        x = trees.where(valid, x, stand_in)
+        run = eqx.filter_closure_convert(run, x)
+        blank = lambda x: jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: run(x)))
+        solution = jax.lax.cond(trees.all_finite(stand_in), lambda x: run(x), blank, x)
+        return solution.value, first_failure(require(valid, Status.INVALID_INPUT), solution.status)
 
 
 class AbstractTimeOracle(AbstractOracle):
@@ -179,6 +194,7 @@ class _NoSolve(AbstractJaxOracle):
 
     has_vjp: ClassVar[bool] = True
     has_jvp: ClassVar[bool] = True
+    skips_nan: ClassVar[bool] = True
 
     @property
     def calls_solver(self) -> bool:
@@ -192,6 +208,7 @@ class _Detached(AbstractJaxOracle):
     oracle: AbstractOracle
     has_vjp: ClassVar[bool] = True
     has_jvp: ClassVar[bool] = True
+    skips_nan: ClassVar[bool] = True
 
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         return self.oracle.solve(jax.lax.stop_gradient(x))
@@ -233,6 +250,20 @@ def check_input_shape(oracle: AbstractOracle, x: PyTree[Array], shape: tuple[int
             f"{trees.shapes(x)}. Check `num_points`, and the batch axis: `xs` needs one, while a "
             "direct call takes a single sample."
         )
+
+
+@jax.custom_batching.custom_vmap
+def _finite_sample(x: PyTree[Array]) -> PyTree[Array]:
+    """x itself. Under `vmap`, one sample for the whole batch: a finite one if there is any."""
+    return x
+
+
+@_finite_sample.def_vmap
+def _finite_sample_of_batch(size: int, batched: list[PyTree], xs: PyTree[Array]):
+    spread = lambda a, is_batched: a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
+    xs = jax.tree.map(spread, xs, batched[0])
+    x = _finite_sample(trees.take(xs, jnp.argmax(jax.vmap(trees.all_finite)(xs))))
+    return x, jax.tree.map(lambda _: False, x)
 
 
 def _input_status(x: PyTree[Array]) -> Int[Array, ""]:

@@ -82,6 +82,7 @@ class Darcy(AbstractJaxOracle):
 
     has_vjp: ClassVar[bool] = True
     has_jvp: ClassVar[bool] = True
+    skips_nan: ClassVar[bool] = True
 
     num_points: int = eqx.field(default=85, static=True)
     source: Float[Array, "..."] = eqx.field(default=1.0, converter=trees.parameter)

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ..callables import snapshot
 from ..status import Solution
 from .base import AbstractJaxOracle
 
 
 class FunctionOracle(AbstractJaxOracle):
     """Wraps a JAX function of one sample.
+
+    It is compiled with the values that it closes over. If those change, wrap it again.
 
     Args:
         function: From one input to one output. NaN or infinity in the output is a failure.
@@ -44,8 +47,8 @@ class FunctionOracle(AbstractJaxOracle):
     ):
         if not callable(function):
             raise TypeError(f"`function` must be callable, but is a {type(function).__name__}.")
-        self.function = function
-        self.forward_function = jvp if callable(jvp) else None
+        self.function = snapshot(function)
+        self.forward_function = snapshot(jvp) if callable(jvp) else None
         self.has_vjp = vjp
         self.has_jvp = vjp if jvp is None else jvp is not False
         self.has_status = has_status

@@ -35,7 +35,8 @@ class NavierStokes(AbstractSpectralPDE):
     Attributes:
         viscosity: The kinematic viscosity, in length^2 / time.
         forcing: An array on the grid, a function of the coordinates (x, y) over `length`, or
-            `None`. The default is 0.1 (sin + cos)(2 pi (x + y)).
+            `None`. The default is 0.1 (sin + cos)(2 pi (x + y)). As in the paper's scheme, only
+            the modes that the 2/3 rule keeps are forced.
     """
 
     num_dims: ClassVar[int] = 2

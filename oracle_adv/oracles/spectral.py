@@ -52,6 +52,7 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
     num_species: ClassVar[int | None] = None
     has_vjp: ClassVar[bool] = True
     has_jvp: ClassVar[bool] = True
+    skips_nan: ClassVar[bool] = True
 
     num_points: int = eqx.field(static=True)
     _: dataclasses.KW_ONLY

@@ -18,7 +18,7 @@ from ..status import Status
 from .step import Seeds, StepReport, Trainer
 
 _SURVEYED = 16  # Clean samples that are solved first, to size the loss and check stored outputs.
-_MISMATCH = 0.05  # Stored outputs further than this from the oracle's solve another problem.
+_MISMATCH = 0.01  # Stored outputs further than this from the oracle's solve another problem.
 
 Rows = Int[np.ndarray, " rows"]
 

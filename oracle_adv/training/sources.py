@@ -101,8 +101,10 @@ class Reuse(AbstractSource):
         landscape = Landscape(error, Discrepancy(), directions=min(memory.size, 8))
         reading = landscape.read(region, memory, None, region.origin, read_key)
         evaluation = reading.evaluation
-        z = _with_random_radius(region, 0, 1, budget_key).boundary(reading.probe.gradient)
-        restart = jax.random.bernoulli(reset_key, self.reset) | ~reading.usable
+        guided = reading.usable & reading.model_responds
+        g = jnp.where(guided, reading.probe.gradient, region.random_direction(read_key))
+        z = _with_random_radius(region, 0, 1, budget_key).boundary(g)
+        restart = jax.random.bernoulli(reset_key, self.reset) | (reading.status != 0)
         status = first_failure(require(region.valid, Status.INVALID_INPUT), reading.status)
         pair = Labelled(evaluation.model_input, evaluation.target, status)
         return Draw(pair, evaluation.input, jnp.int32(landscape.solves), jnp.where(restart, 0, z))

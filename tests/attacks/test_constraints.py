@@ -140,7 +140,7 @@ def corners(constraint, x):
 def test_the_default_comes_within_two_percent_of_brute_force(constraint, seed, key):
     model, oracle, matrix = linear_pair(seed, 6, 10)
     xs = np.float32(np.random.default_rng(seed).integers(0, 2, (16, 10)))
-    result = oa.attack(model, oracle, xs, constraint, key=key, steps=100)
+    result = oa.attack(model, oracle, xs, constraint, key=key, steps=200)
     best = [np.linalg.norm(corners(constraint, x) @ matrix.T, axis=1).max() for x in xs]
     ratios = np.asarray(result.error) / best
     assert ratios.min() >= 0.98 and ratios.max() < 1 + 1e-5

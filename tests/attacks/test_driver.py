@@ -1,3 +1,5 @@
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -149,6 +151,29 @@ def test_a_search_that_never_got_anywhere_is_no_result(key):
     assert names(result) == ["FAILED"]
 
 
+def test_a_search_hemmed_in_by_failures_is_no_result(key):
+    oracle = oa.FunctionOracle(lambda x: (x, abs(x - 3).max() < 2e-4), has_status=True)
+    result = oa.attack(lambda x: 2 * x, oracle, np.float32([[3, 3]]), oa.LpBall(1.0), key=key)
+    assert names(result) == ["FAILED"]
+
+
+def test_a_plain_callable_is_not_stuck_with_its_first_weights(key):
+    @dataclasses.dataclass
+    class Scaled:
+        weight: float
+
+        def __call__(self, x):
+            return self.weight * x
+
+    oracle, xs = oa.FunctionOracle(lambda x: x), np.ones((1, 4), np.float32)
+    instance, weights = Scaled(2.0), jnp.float32(2)
+    models = (instance, lambda x: weights * x)
+    errors = lambda: [oa.generalisation_error(m, oracle, xs).norm.item() for m in models]
+    assert errors() == [2, 2]
+    instance.weight, weights = 10.0, jnp.float32(5)
+    assert errors() == [18, 8]
+
+
 def test_an_input_that_breaks_the_model_is_reported(key):
     result = oa.attack(jnp.log, TANH, np.float32([[0.2, 0.3]]), BALL, key=key, steps=5)
     assert names(result) == ["MODEL_NONFINITE"] and result.inputs.min() <= 0
@@ -225,6 +250,17 @@ class TestWithoutAVjp:
             assert gap(result.inputs - XS, exact.inputs - XS) < 0.03
             assert result.num_solves.tolist() == [solves] * 5
         assert exact.gradient == "exact" and black_box.calls.forward == 5 * (4 * 7 + 1)
+
+    def test_data_with_a_large_mean(self, key):
+        def gain(mean):
+            model = lambda x: jnp.sin(x - mean)
+            oracle = oa.FunctionOracle(lambda x: model(x) + jnp.sin(4 * (x - mean)), vjp=False)
+            result = oa.attack(
+                model, oracle, np.full((1, 64), mean + 0.3, np.float32), BALL, key=key
+            )
+            return result.error[0] - result.clean_error[0]
+
+        assert gain(1000.0) > 0.8 * gain(0.0)
 
     @pytest.mark.parametrize("budget", [12, 100])
     def test_the_budget_of_solves_holds(self, budget, key):

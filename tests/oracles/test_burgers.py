@@ -98,7 +98,7 @@ def test_the_gradient_is_close_to_that_of_the_converged_solve(dtype, rng):
 def test_the_gradient_reaches_the_viscosity(x64):
     loss = lambda nu: jnp.sum(oa.Burgers(64, viscosity=nu)(smooth_noise(4, 64)) ** 2)
     difference = (loss(0.02 + 1e-8) - loss(0.02 - 1e-8)) / 2e-8
-    assert jax.grad(loss)(0.02) == pytest.approx(difference, rel=1e-5)
+    assert float(jax.grad(loss)(0.02)) == pytest.approx(float(difference), rel=1e-5)
 
 
 def test_the_vjp_is_linear_at_any_scale(rng):

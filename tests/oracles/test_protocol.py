@@ -1,4 +1,5 @@
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,3 +92,17 @@ def test_a_host_solver_is_not_called_for_padding():
     oracle = NumpyOracle()
     oa.label(oracle, np.ones((5, 3), np.float32), chunk_size=4).labels.block_until_ready()
     assert oracle.calls.forward == 5
+
+
+@pytest.mark.parametrize("bad", [[], [1], [0, 1, 2]])
+def test_a_users_function_never_sees_nan(bad, key):
+    oracle = oa.FunctionOracle(lambda x: jnp.sin(eqx.error_if(x, jnp.isnan(x), "NaN input")))
+    xs = np.ones((3, 2), np.float32)
+    assert oa.attack(jnp.cos, oracle, xs, oa.LpBall(0.1), key=key, steps=2).ok.all()
+    xs[bad] = np.nan
+    assert np.flatnonzero(jax.jit(lambda xs: oa.label(oracle, xs))(xs).status).tolist() == bad
+
+
+def test_complex_outputs_are_refused():
+    with pytest.raises(TypeError, match="complex values"):
+        oa.label(oa.FunctionOracle(jnp.fft.rfft), np.ones((2, 4), np.float32))

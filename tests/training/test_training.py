@@ -42,6 +42,15 @@ def test_hardening_learns_directions_that_the_data_lack(source, has_vjp):
     assert gap(clean.matrix, TRUTH) > 0.3 and gap(hardened.matrix, TRUTH) < 0.01
 
 
+def test_hardening_takes_random_steps_where_there_is_no_gradient():
+    model = oa.Adapted(MODEL, pre=jnp.round)
+    oracle, xs = oa.FunctionOracle(lambda x: ORACLE(jnp.round(x))), XS * np.float32([1, 1, 0, 0])
+    options = {"epochs": 200, "learning_rate": 0.1, **QUIET}
+    assert (
+        gap(oa.train(model, oracle, xs, oa.LpBall(3.0), **options).model.model.matrix, TRUTH) < 0.05
+    )
+
+
 def test_every_solve_of_the_default_source_is_a_label():
     oracle, model = NumpyOracle(), Linear(np.eye(4, dtype=np.float32))
     options = {"epochs": 3, "batch_size": 4, "attack_batch_size": 8, **QUIET}
