@@ -74,7 +74,8 @@ class Adaptive(AbstractRule):
         g, opposite = climb.top.gradient, -best.top.z
         if region.constraint.discrete:
             noise = jax.random.normal(jax.random.fold_in(key, 1), g.shape, g.dtype)
-            g, opposite = climb.trend * jnp.exp(0.3 * noise), -best.top.gradient
+            g = jnp.where(cornered, noise, climb.trend * jnp.exp(0.3 * noise))
+            opposite = -best.top.gradient
         start = jnp.where(state.restarts == 0, opposite, region.random_direction(key))
         z = jnp.where(restart, region.origin, climb.top.z)
         size = jnp.where(restart, region.radius, climb.size)
