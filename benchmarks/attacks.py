@@ -12,6 +12,7 @@ import sys
 
 import jax
 import numpy as np
+from apgd import APGD
 from timing import print_header, print_row
 
 import oracle_adv as oa
@@ -29,8 +30,9 @@ def squared(errors):
 
 def compare(problem, count, steps, budgets, constraint, rules):
     model, xs = load(problem, count)
-    marks = [steps // 10, steps // 4, steps // 2, steps]
-    print_header(problem.name, "Rule", *(f"{mark} gradients" for mark in marks))
+    marks = [steps // 4, steps]
+    names = [*rules(budgets[0]), "APGD", "default"]
+    print_header(f"{problem.name}, after {marks[0]} / {steps} gradients", *names)
     for budget in budgets:
 
         def run(budget=budget, **options):
@@ -44,12 +46,16 @@ def compare(problem, count, steps, budgets, constraint, rules):
             for name, rule in rules(budget).items()
         }
         reference = max(curve[-1] for curve in curves.values())
-        curves["default"] = [
-            squared(run(steps=mark).error) if mark in marks[1::2] else math.nan for mark in marks
-        ]
-        for name, curve in curves.items():
-            cells = ("" if math.isnan(v) else f"{v / reference:.3f}" for v in curve)
-            print_row(f"{budget:.3g}", name, *cells)
+        others = {"default": None}
+        if budget == budgets[-1] and not constraint(budget).discrete:
+            others["APGD"] = APGD()
+        for name, rule in others.items():
+            curves[name] = [squared(run(rule=rule, steps=mark).error) for mark in marks]
+        cells = (
+            " / ".join(f"{v / reference:.3f}" for v in curves[n]) if n in curves else ""
+            for n in names
+        )
+        print_row(f"{budget:.3g}", *cells)
 
 
 def rms_ball(radius):

@@ -73,6 +73,12 @@ class Gradient(eqx.Module):
     unknown: Callable[[PyTree[Array]], Float[Array, ""]] | None
 
 
+class _Model(FunctionOracle):
+    @property
+    def calls_solver(self) -> bool:
+        return False
+
+
 class ErrorOperator(eqx.Module):
     """E(x) = F(model input) - target, for one sample.
 
@@ -94,7 +100,7 @@ class ErrorOperator(eqx.Module):
         if not callable(model):
             raise TypeError(f"`model` must be callable, but is a {type(model).__name__}.")
         model = eqx.nn.inference_mode(model)
-        self.model = model if isinstance(model, AbstractOracle) else FunctionOracle(model)
+        self.model = model if isinstance(model, AbstractOracle) else _Model(model)
         self.oracle = oracle
         self.output_scale = output_scale
 

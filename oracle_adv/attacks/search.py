@@ -67,9 +67,11 @@ class Search(eqx.Module):
         self = trees.replace(self, landscape=self.landscape.around(clean))
 
         start = self._start(region, init, clean, reference, active)
-        keys = jax.random.split(key, self.steps)
+        key, steps_key = jax.random.split(key)
+        keys = jax.random.split(steps_key, self.steps)
         is_clean = (jnp.arange(self.steps) == 0) & (init is None)
-        step = lambda loop, inputs: self._step(region, reference, loop, *inputs)
+        nudge = region.move(region.origin, region.random_direction(key), region.radius / 100)
+        step = lambda loop, inputs: self._step(region, reference, nudge, loop, *inputs)
         loop, records = jax.lax.scan(step, start, (keys, is_clean))
         kept, records = self._finish(region, reference, loop, records)
 
@@ -123,6 +125,7 @@ class Search(eqx.Module):
         self,
         region: Region,
         reference: Evaluation | None,
+        nudge: Vector,
         loop: _Loop,
         key: PRNGKeyArray,
         is_clean: Bool[Array, ""],
@@ -135,7 +138,6 @@ class Search(eqx.Module):
         proposal, rule_state = self.rule.step(region, probe, loop.rule_state, rule_key)
         # With nothing to follow here, go halfway back. At the very start, as when the objective
         # is at its minimum of zero, take a small random step instead.
-        nudge = region.move(region.origin, region.random_direction(rule_key), region.radius / 100)
         fallback = jnp.where(loop.started, (loop.anchor + loop.z) / 2, nudge)
         proposal = region.project(jnp.where(usable, proposal, fallback))
 
