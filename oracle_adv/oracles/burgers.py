@@ -4,11 +4,13 @@ import dataclasses
 from typing import ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .. import trees
 from ..checks import check_positive
+from ..norms import nonzero
 from .grid import FourierGrid
 from .spectral import AbstractSpectralPDE, Spectrum
 
@@ -55,5 +57,11 @@ class Burgers(AbstractSpectralPDE):
         return jnp.maximum(courant / (speed * grid.k[0][-1]), 4.6 * viscosity / speed**2)
 
     def drift(self, u_hat: Spectrum, grid: FourierGrid) -> tuple[Spectrum, Spectrum]:
-        # The equation is Galilean invariant: in the frame of the mean, shocks barely move.
-        return jnp.zeros_like(u_hat).at[0].set(u_hat[0]), -grid.derivative() * u_hat[0]
+        # The equation is Galilean invariant. Shocks barely move in the frame of the mean, and the
+        # top speed is lowest in that of the mid-range, so take a frame between the two. Rounding
+        # its offset from the mean keeps that piecewise constant in the input, like the steps.
+        u = jax.lax.stop_gradient(grid.to_physical(u_hat))
+        grain = jnp.exp2(jnp.floor(jnp.log2(nonzero(jnp.ptp(u))) - 4.6))
+        offset = grain * jnp.round(((u.max() + u.min()) / 2 - u.mean()) / (2 * grain))
+        speed = u_hat[0] + offset.astype(u_hat.dtype)
+        return jnp.zeros_like(u_hat).at[0].set(speed), -grid.derivative() * speed

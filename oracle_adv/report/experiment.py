@@ -99,7 +99,7 @@ def run_experiment(
     from .plots import plot_worst_cases  # Matplotlib is slow to import.
 
     picture = io.BytesIO()
-    plot_worst_cases(test, attacks).savefig(picture, format="png", dpi=110)
+    plot_worst_cases(test, attacks).savefig(picture, format="png", dpi=110, bbox_inches="tight")
     write_atomically(out / "worst_case.png", picture.getvalue())
     results["seconds"] = time.perf_counter() - start
     write_atomically(out / "results.json", json.dumps(results, indent=1, allow_nan=False).encode())
