@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree
@@ -127,3 +128,17 @@ def _map_chunk(fn: Callable[..., T], shared: Any, chunk: tuple[PyTree, PyTree]) 
             "sample pass `x[None]`, and for a list of samples `np.stack` it. "
             f"On a scalar this went wrong: {error}"
         ) from error
+
+
+@jax.custom_batching.custom_vmap
+def finite_sample(x: PyTree[Array]) -> PyTree[Array]:
+    """x itself. Under `vmap`, one sample for the whole batch: a finite one if there is any."""
+    return x
+
+
+@finite_sample.def_vmap
+def _finite_sample_of_batch(size: int, batched: list[PyTree], xs: PyTree[Array]):
+    spread = lambda a, is_batched: a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
+    xs = jax.tree.map(spread, xs, batched[0])
+    x = finite_sample(trees.take(xs, jnp.argmax(jax.vmap(trees.all_finite)(xs))))
+    return x, jax.tree.map(lambda _: False, x)

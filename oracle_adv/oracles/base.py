@@ -6,11 +6,11 @@ from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
-import jax.custom_batching
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .. import trees
+from ..batching import finite_sample
 from ..status import Solution, Status, first_failure, require
 
 Pullback = Callable[[PyTree[Array]], Solution]
@@ -167,7 +167,7 @@ class AbstractJaxOracle(AbstractOracle):
         if self.skips_nan:
             solution = run(x)
             return solution.value, solution.status
-        valid, stand_in = trees.all_finite(x), _finite_sample(jax.lax.stop_gradient(x))
+        valid, stand_in = trees.all_finite(x), finite_sample(jax.lax.stop_gradient(x))
         x = trees.where(valid, x, stand_in)
         if self.calls_solver:  # With no finite input at all, do not call it.
             traced = eqx.filter_closure_convert(run, x)
@@ -253,20 +253,6 @@ def check_input_shape(oracle: AbstractOracle, x: PyTree[Array], shape: tuple[int
             f"{trees.shapes(x)}. Check `num_points`, and the batch axis: `xs` needs one, while a "
             "direct call takes a single sample."
         )
-
-
-@jax.custom_batching.custom_vmap
-def _finite_sample(x: PyTree[Array]) -> PyTree[Array]:
-    """x itself. Under `vmap`, one sample for the whole batch: a finite one if there is any."""
-    return x
-
-
-@_finite_sample.def_vmap
-def _finite_sample_of_batch(size: int, batched: list[PyTree], xs: PyTree[Array]):
-    spread = lambda a, is_batched: a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
-    xs = jax.tree.map(spread, xs, batched[0])
-    x = _finite_sample(trees.take(xs, jnp.argmax(jax.vmap(trees.all_finite)(xs))))
-    return x, jax.tree.map(lambda _: False, x)
 
 
 def _input_status(x: PyTree[Array]) -> Int[Array, ""]:
