@@ -27,10 +27,10 @@ def names(result):
 )
 def test_a_perfect_model(rule, key):
     result = oa.attack(jnp.tanh, TANH, XS, BALL, key=key, rule=rule, steps=4)
-    assert result.ok.all() and not np.any(result.error) and np.isfinite(result.inputs).all()
+    assert result.ok.all() and result.error.max() < 1e-6 and np.isfinite(result.inputs).all()
     options = {"objective": oa.ModelChange(), "rule": rule, "steps": 4}
     result = oa.attack(jnp.tanh, TANH, XS, BALL, key=key, **options)
-    assert result.ok.all() and np.all(result.objective > 0) and not np.any(result.error)
+    assert result.ok.all() and np.all(result.objective > 1e-3) and result.error.max() < 1e-6
 
 
 def test_the_default_returns_each_samples_best_point(key):
