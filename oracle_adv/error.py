@@ -74,6 +74,11 @@ class Gradient(eqx.Module):
 
 
 class _Model(FunctionOracle):
+    """A model under the oracle protocol."""
+
+    def __init__(self, model: Callable):
+        super().__init__(model)
+
     @property
     def calls_solver(self) -> bool:
         return False
