@@ -167,15 +167,15 @@ class AbstractJaxOracle(AbstractOracle):
         if self.skips_nan:
             solution = run(x)
             return solution.value, solution.status
-        valid, stand_in = trees.all_finite(x), finite_sample(jax.lax.stop_gradient(x))
-        x = trees.where(valid, x, stand_in)
+        status, stand_in = _input_status(x), finite_sample(jax.lax.stop_gradient(x))
+        x = trees.where(status == 0, x, stand_in)
         if self.calls_solver:  # With no finite input at all, do not call it.
             traced = eqx.filter_closure_convert(run, x)
             blank = lambda x: jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: traced(x)))
             solution = jax.lax.cond(trees.all_finite(stand_in), lambda x: traced(x), blank, x)
         else:
             solution = run(x)
-        return solution.value, first_failure(require(valid, Status.INVALID_INPUT), solution.status)
+        return solution.value, first_failure(status, solution.status)
 
 
 class AbstractTimeOracle(AbstractOracle):

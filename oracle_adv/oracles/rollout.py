@@ -89,11 +89,10 @@ class Rollout(AbstractOracle):
             oracle = oracle.over(interval)
         self.stepper = oracle
         self.inputs = _frame_numbers("inputs", inputs)
-        several = isinstance(target, Iterable)
         targets = _frame_numbers("target", target if isinstance(target, Iterable) else [target])
         if not self.inputs or not targets:
             raise ValueError("`inputs` and `target` must each name at least one frame.")
-        self.target = targets if several else targets[0]
+        self.target = targets if isinstance(target, Iterable) else targets[0]
         self.detached_inputs = self.detached_targets = frozenset(_frame_numbers("detach", detach))
         self.approximate = _frame_numbers("approximate", approximate)
         if unused := self.detached_inputs - {*self.inputs, *targets}:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from .. import trees
 from ..attacks.constraints import AbstractConstraint, sample_radii
 from ..batching import as_batch, batch_size
+from ..error import residual
 from ..labels import Labelled, describe_failures, label
 from ..norms import norm, relative
 from ..oracles.base import AbstractOracle
@@ -69,7 +70,7 @@ class Pool:
             )
         stored, fresh = trees.take((stored, solved.labels), np.asarray(solved.ok))
         if solved.ok.any():
-            gap = float(relative(norm(jax.tree.map(jnp.subtract, stored, fresh)), norm(fresh)))
+            gap = float(relative(norm(residual(stored, fresh)), norm(fresh)))
             if gap > _MISMATCH:
                 raise ValueError(
                     f"`outputs` differ from the oracle's by {gap:.1%} on the first samples, so "
