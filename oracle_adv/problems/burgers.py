@@ -5,14 +5,12 @@ from collections.abc import Callable
 from jaxtyping import PRNGKeyArray
 
 from ..attacks.ball import LpBall
-from ..fields.sampler import random_field
-from ..fields.spectra import GaussianSpectrum, MaternSpectrum, PowerLawSpectrum
-from ..fields.transforms import rescale
 from ..labels import Labelled
 from ..models.adapted import normalised
 from ..models.fno import FNO
 from ..oracles.burgers import Burgers
-from .problem import Problem, Sampler, Size, is_paper_size
+from .burgers_suites import sampler, suites, validation_sets
+from .problem import Problem, Size, is_paper_size
 
 
 def burgers_problem(size: Size = "reduced") -> Problem:
@@ -25,9 +23,6 @@ def burgers_problem(size: Size = "reduced") -> Problem:
     paper = is_paper_size(size)
     points = 1024 if paper else 256
 
-    def sampler(spectrum: Callable, low: float, high: float) -> Sampler:
-        return lambda key: rescale(random_field(key, (points,), spectrum), low, high)
-
     def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
         model = FNO(1, modes=16, width=64 if paper else 32, mlp=True, key=key)
         return normalised(model, data.model_inputs, data.labels)
@@ -35,13 +30,9 @@ def burgers_problem(size: Size = "reduced") -> Problem:
     return Problem(
         name="burgers",
         oracle=Burgers(points, viscosity=1e-3 if paper else 4e-3),
-        sampler=sampler(GaussianSpectrum(0.03), 0, 1),
-        shifted={
-            "rougher": sampler(GaussianSpectrum(0.01), 0, 1),
-            "wider": sampler(GaussianSpectrum(0.03), -0.25, 1.25),
-            "matern": sampler(MaternSpectrum(0.06, 2), -0.15, 1.15),
-            "power law": sampler(PowerLawSpectrum(2, 14), -0.25, 1.25),
-        },
+        sampler=sampler(points, ("gaussian", 0.03), 0, 1),
+        shifted=validation_sets(points),
+        suites=suites(points),
         make_model=make_model,
         constraint=LpBall(0.12, rms=True, relative=True),
         num_train=1350 if paper else 512,

@@ -1,22 +1,17 @@
 """The Darcy benchmark."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..attacks.flips import Flips
-from ..fields.sampler import random_field
-from ..fields.spectra import LaplacianSpectrum
-from ..fields.transforms import threshold
 from ..labels import Labelled
 from ..models.adapted import normalised
 from ..models.fno import FNO
 from ..oracles.darcy import Darcy
-from .problem import Problem, Sampler, Size, is_paper_size
-
-_LOW, _HIGH = 3.0, 12.0
+from .darcy_suites import HIGH, LOW, suites, training_sampler, validation_sets
+from .problem import Problem, Size, is_paper_size
 
 
 def darcy_problem(size: Size = "reduced") -> Problem:
@@ -28,11 +23,6 @@ def darcy_problem(size: Size = "reduced") -> Problem:
     paper = is_paper_size(size)
     points = 85 if paper else 33
 
-    def sampler(alpha: float, tau: float, fraction: float | None = None) -> Sampler:
-        spectrum = LaplacianSpectrum(alpha, tau, wavenumber=math.pi)
-        latent = lambda key: random_field(key, (points, points), spectrum, periodic=False)
-        return lambda key: threshold(latent(key), _LOW, _HIGH, fraction=fraction)
-
     def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
         modes, width, padding = (12, 32, 9) if paper else (8, 16, 3)
         model = FNO(2, modes, width, mlp=paper, padding=padding, key=key)
@@ -42,15 +32,11 @@ def darcy_problem(size: Size = "reduced") -> Problem:
     return Problem(
         name="darcy",
         oracle=Darcy(points),
-        sampler=sampler(2, 3),
-        shifted={
-            "finer": sampler(1.5, 10),
-            "smoother": sampler(4, 2),
-            "sparse": sampler(2, 3, fraction=0.25),
-            "dense": sampler(2, 6, fraction=0.75),
-        },
+        sampler=training_sampler(points),
+        shifted=validation_sets(points),
+        suites=suites(points),
         make_model=make_model,
-        constraint=Flips(round(0.05 * points**2), _LOW, _HIGH, mask=interior),
+        constraint=Flips(round(0.05 * points**2), LOW, HIGH, mask=interior),
         num_train=1200 if paper else 384,
         num_test=300 if paper else 64,
         num_attacked=50 if paper else 32,

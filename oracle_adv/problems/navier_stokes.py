@@ -6,16 +6,14 @@ from collections.abc import Callable
 from jaxtyping import PRNGKeyArray
 
 from ..attacks.ball import LpBall
-from ..fields.sampler import random_field
-from ..fields.spectra import LaplacianSpectrum
-from ..fields.transforms import square_centred
 from ..labels import Labelled
 from ..models.adapted import normalised
 from ..models.fno import FNO
 from ..models.recurrent import Recurrent
 from ..oracles.navier_stokes import NavierStokes
 from ..oracles.rollout import Rollout
-from .problem import Problem, Sampler, Size, is_paper_size
+from .navier_stokes_suites import sampler, suites, validation_sets
+from .problem import Problem, Size, is_paper_size
 
 
 def navier_stokes_problem(size: Size = "reduced") -> Problem:
@@ -28,10 +26,6 @@ def navier_stokes_problem(size: Size = "reduced") -> Problem:
     paper = is_paper_size(size)
     points = 256 if paper else 32
 
-    def sampler(alpha: float, tau: float, transform: Callable = lambda field: field) -> Sampler:
-        spectrum = LaplacianSpectrum(alpha, tau)
-        return lambda key: transform(math.sqrt(2) * random_field(key, (points, points), spectrum))
-
     def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
         modes, width, depth = (12, 20, 4) if paper else (6, 16, 3)
         model = FNO(2, modes, width, depth=depth, in_channels=10, mlp=paper, key=key)
@@ -42,13 +36,9 @@ def navier_stokes_problem(size: Size = "reduced") -> Problem:
     return Problem(
         name="navier-stokes",
         oracle=Rollout(flow, interval=1.0, inputs=range(10), target=19),
-        sampler=sampler(2.5, 7),
-        shifted={
-            "rougher": sampler(1.8, 9),
-            "smoother": sampler(3.5, 6),
-            "stronger": sampler(2.5, 7, lambda field: 1.5 * field),
-            "squared": sampler(2.5, 7, square_centred),
-        },
+        sampler=sampler(points),
+        shifted=validation_sets(points),
+        suites=suites(points),
         make_model=make_model,
         constraint=LpBall(0.07, p=math.inf, relative=True),
         num_train=1150 if paper else 128,

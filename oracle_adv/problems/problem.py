@@ -1,9 +1,11 @@
 """A benchmark problem as one bundle."""
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -15,6 +17,7 @@ from ..oracles.base import AbstractOracle
 
 Size = Literal["reduced", "paper"]
 Sampler = Callable[[PRNGKeyArray], Float[Array, " *shape"]]
+Sets = Mapping[str, Sampler]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Problem:
         name: A short name.
         oracle: The solver.
         sampler: From a key to one training input.
-        shifted: Samplers of inputs unlike the training ones, by name.
+        shifted: Samplers of inputs unlike the training ones, by name. They are the `validation`
+            suite, the one to tune on.
         make_model: From a key and the training pairs to an untrained, normalised model.
         constraint: The budget of hardening and of the attacks that judge it. It is twice the
             paper's training budget, since the default source draws budgets from zero up to it.
@@ -36,12 +40,13 @@ class Problem:
         hardening_epochs: Of adversarial training.
         batch_size: Pairs in each update.
         learning_rate: The peak rate of clean training.
+        suites: Groups of shifted sets to evaluate on, by name.
     """
 
     name: str
     oracle: AbstractOracle
     sampler: Sampler
-    shifted: Mapping[str, Sampler]
+    shifted: Sets
     make_model: Callable[[PRNGKeyArray, Labelled], Callable]
     constraint: AbstractConstraint
     num_train: int
@@ -51,6 +56,7 @@ class Problem:
     hardening_epochs: int
     batch_size: int = 16
     learning_rate: float = 3e-3
+    suites: Mapping[str, Sets] = dataclasses.field(default_factory=dict)
 
     def sample(
         self, key: PRNGKeyArray, count: int, shifted: str | None = None
@@ -62,8 +68,20 @@ class Problem:
         sampler = self.sampler if shifted is None else self.shifted[shifted]
         return _draw(sampler, sample_keys(key, count))
 
+    def suite(self, name: str, count: int = 32) -> dict[str, Float[Array, "count *shape"]]:
+        """The inputs of each set in a suite. They take no key: every call gives the same ones."""
+        check_count("count", count)
+        suites = {"validation": self.shifted, **self.suites}
+        if name not in suites:
+            raise ValueError(f"The suite must be one of {list(suites)}, not {name!r}.")
+        key = lambda title: jax.random.key(zlib.crc32(f"{name}/{title}".encode()) >> 1)
+        return {
+            title: _draw(sampler, sample_keys(key(title), count))
+            for title, sampler in suites[name].items()
+        }
 
-@jax.jit(static_argnums=0)
+
+@eqx.filter_jit
 def _draw(sampler: Sampler, keys: PRNGKeyArray) -> Array:
     return jax.vmap(sampler)(keys)
 
