@@ -20,6 +20,7 @@ from .attacks.rules import AbstractRule, Add, Probe, Replace
 from .attacks.stateful_rules import Accumulate, Adam, OptaxRule
 from .attacks.verify import Verification, verify
 from .error import ErrorOperator, Evaluation
+from .fields.power import fourier_quantiles, power_spectrum
 from .fields.sampler import random_field
 from .fields.spectra import GaussianSpectrum, LaplacianSpectrum, MaternSpectrum, PowerLawSpectrum
 from .fields.transforms import (
@@ -31,7 +32,23 @@ from .fields.transforms import (
     threshold,
 )
 from .labels import Labelled, label
+from .metrics.alignment import AlignedLoss
+from .metrics.directions import direction_similarity, rank_angles, subspace_similarity
 from .metrics.generalisation import GeneralisationError, generalisation_error
+from .metrics.local import JacobianError, SingularTriplets, jacobian_error, singular_triplets
+from .metrics.operator_norm import OperatorNorm, operator_norm, spectral_norm
+from .metrics.probes import Landmarks, boundary_arc, boundary_gain, continuation, endpoint_cap
+from .metrics.statistics import (
+    Agreement,
+    PairedTest,
+    PowerLaw,
+    agreement,
+    paired_tests,
+    power_law_fit,
+)
+from .metrics.suites import CrossAttack, SuiteError, cross_attack, suite_error
+from .metrics.svd import Lanczos, PowerIteration
+from .metrics.sweep import BudgetSweep, budget_sweep
 from .models.adapted import Adapted, Affine, normalised
 from .models.deeponet import DeepONet
 from .models.fno import FNO
@@ -39,8 +56,10 @@ from .models.recurrent import Recurrent
 from .models.saving import load_model, save_model
 from .oracles.base import AbstractJaxOracle, AbstractOracle, AbstractTimeOracle
 from .oracles.burgers import Burgers
+from .oracles.checking import Check, OracleCheck, check_oracle
 from .oracles.darcy import Darcy
 from .oracles.etdrk4 import ETDRK4
+from .oracles.external import ExternalOracle
 from .oracles.function import FunctionOracle
 from .oracles.grid import FourierGrid
 from .oracles.implicit import ImplicitOracle
@@ -55,8 +74,14 @@ from .problems.problem import Problem
 from .report.experiment import run_experiment
 from .resampling import resample
 from .status import Solution, Status
-from .training.loop import Epoch, TrainResult, train
+from .stored import DatasetCheck, check_dataset
+from .torch_model import TorchModel
+from .training.batches import attacked_batches
+from .training.history import Epoch, TrainResult
+from .training.loop import train
 from .training.losses import RelativeLoss, SquaredLoss
+from .training.optimiser import linear_decay, soap
+from .training.random_sources import RandomClean, RandomSolver
 from .training.sources import AbstractSource, Attacked, Draw, Reuse
 from .training.step import Seeds, StepReport, Trainer, TrainState, train_step
 
@@ -77,19 +102,26 @@ __all__ = [
     "Adaptive",
     "Add",
     "Affine",
+    "Agreement",
+    "AlignedLoss",
     "AttackHistory",
     "AttackResult",
     "Attacked",
     "BandLimitedBall",
     "BorrowedGradient",
+    "BudgetSweep",
     "Burgers",
+    "Check",
+    "CrossAttack",
     "Darcy",
+    "DatasetCheck",
     "DeepONet",
     "Discrepancy",
     "Draw",
     "Epoch",
     "ErrorOperator",
     "Evaluation",
+    "ExternalOracle",
     "FixedTarget",
     "Flips",
     "FourierGrid",
@@ -99,17 +131,27 @@ __all__ = [
     "GeneralisationError",
     "GradientKind",
     "ImplicitOracle",
+    "JacobianError",
     "Labelled",
+    "Lanczos",
+    "Landmarks",
     "LaplacianSpectrum",
     "LpBall",
     "MaternSpectrum",
     "ModelChange",
     "NavierStokes",
     "NearestTarget",
+    "OperatorNorm",
     "OptaxRule",
+    "OracleCheck",
+    "PairedTest",
+    "PowerIteration",
+    "PowerLaw",
     "PowerLawSpectrum",
     "Probe",
     "Problem",
+    "RandomClean",
+    "RandomSolver",
     "Recurrent",
     "Region",
     "RelativeLoss",
@@ -119,31 +161,58 @@ __all__ = [
     "Reuse",
     "Rollout",
     "Seeds",
+    "SingularTriplets",
     "Solution",
     "SquaredLoss",
     "Status",
     "StepReport",
+    "SuiteError",
+    "TorchModel",
     "TrainResult",
     "TrainState",
     "Trainer",
     "Verification",
     "add_sawtooth",
+    "agreement",
     "attack",
+    "attacked_batches",
+    "boundary_arc",
+    "boundary_gain",
+    "budget_sweep",
     "burgers_problem",
+    "check_dataset",
+    "check_oracle",
+    "continuation",
+    "cross_attack",
     "darcy_problem",
+    "direction_similarity",
+    "endpoint_cap",
+    "fourier_quantiles",
     "generalisation_error",
+    "jacobian_error",
     "label",
+    "linear_decay",
     "load_model",
     "log_abs_centred",
     "navier_stokes_problem",
     "normalised",
+    "operator_norm",
+    "paired_tests",
+    "power_law_fit",
+    "power_spectrum",
     "random_field",
+    "rank_angles",
     "resample",
     "rescale",
     "run_experiment",
     "save_model",
     "signed",
+    "singular_triplets",
+    "soap",
+    "spectral_norm",
     "square_centred",
+    "subspace_similarity",
+    "suite_error",
     "threshold",
     "train",
     "train_step",

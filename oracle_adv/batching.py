@@ -43,6 +43,16 @@ def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
     return batch
 
 
+def as_batch_like(batch: PyTree, xs: PyTree[Array], name: str) -> PyTree[Array]:
+    """Converts and checks a batch that must be shaped like the inputs."""
+    batch = as_batch(batch, name)
+    if trees.shapes(batch) != trees.shapes(xs):
+        raise ValueError(
+            f"`{name}` has shape {trees.shapes(batch)}, but `xs` has {trees.shapes(xs)}."
+        )
+    return jax.tree.map(lambda a, x: a.astype(x.dtype), batch, xs)
+
+
 def refuse_samples(bad: Bool[ArrayLike, " batch"], cause: str) -> None:
     """Raises if any sample is bad, naming the first."""
     (indices,) = np.nonzero(np.asarray(bad))
@@ -93,7 +103,8 @@ def map_samples(
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"`chunk_size` must be at least 1, but is {chunk_size}.")
     traced = trees.is_traced((shared, xs, rest))
-    chunk = chunk_size or default_chunk_size(xs)
+    fewest = _prepare(shared, xs)
+    chunk = chunk_size or max(default_chunk_size(xs), min(fewest, size))
     chunk = min(chunk, size) if traced else chunk
     chunks = _split((xs, rest), chunk)
     if traced:
@@ -103,6 +114,13 @@ def map_samples(
     parts = [_map_chunk(fn, shared, _select(chunks, np.int32(i))) for i in range(count)]
     # NumPy joins any number of parts without compiling.
     return jax.tree.map(lambda *a: jax.device_put(np.concatenate(a)[:size]), *parts)
+
+
+def _prepare(shared: Any, xs: PyTree[Array]) -> int:
+    """Shows the batch to the oracles in `shared`, and gives the chunk that they ask for."""
+    prepares = lambda node: isinstance(node, eqx.Module) and hasattr(node, "prepare")
+    nodes = filter(prepares, jax.tree.leaves(shared, is_leaf=prepares))
+    return max((node.prepare(xs) for node in nodes), default=1)
 
 
 _select = jax.jit(trees.take)

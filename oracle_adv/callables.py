@@ -18,13 +18,13 @@ class _Snapshot:
     """
 
     def __init__(self, fn: Callable):
-        self.fn = fn
+        self.__wrapped__ = fn
         self.numbers = list(_numbers(fn, set(), depth=8))  # Held, so that their ids stay theirs.
         owner = (id(fn.__self__), fn.__func__) if inspect.ismethod(fn) else id(fn)
         self.key = (owner, *map(_fingerprint, self.numbers))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.fn(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def __hash__(self) -> int:
         return hash(self.key)

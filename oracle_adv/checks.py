@@ -25,6 +25,12 @@ def check_positive(name: str, value: ArrayLike, *, or_zero: bool = False) -> Non
         raise ValueError(f"`{name}` must be finite and {rule}, but has the value {array[bad][0]}.")
 
 
+def check_share(name: str, value: float) -> None:
+    """Raises unless the value is from 0 to 1."""
+    if not 0 <= value <= 1:
+        raise ValueError(f"`{name}` must be from 0 to 1, but is {value}.")
+
+
 def check_exponent(name: str, value: float) -> None:
     """Raises unless the value is the exponent of a norm."""
     if not isinstance(value, numbers.Real) or not value >= 1:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from . import trees
-from .checks import check_type
+from .checks import check_positive, check_type
+from .frameworks import check_model, inference
 from .norms import norm
-from .oracles.base import AbstractOracle, Pullback, checked_solve, checked_vjp
+from .oracles.base import AbstractOracle, NoSolve, Pullback, checked_jvp, checked_solve, checked_vjp
 from .oracles.function import FunctionOracle
 from .status import Solution, Status, first_failure, require
 
@@ -22,10 +23,14 @@ def residual(prediction: PyTree[Array], target: PyTree[Array], scale: PyTree = N
             f"The model returns shape {trees.shapes(prediction)} for one sample, but its target "
             f"has shape {trees.shapes(target)}. `Adapted(model, post=...)` can reshape it."
         )
-    gap = jax.tree.map(lambda p, t: p.astype(t.dtype) - t, prediction, target)
+    return scaled(jax.tree.map(lambda p, t: p.astype(t.dtype) - t, prediction, target), scale)
+
+
+def scaled(output: PyTree[Array], scale: PyTree) -> PyTree[Array]:
+    """One output over an `output_scale`, which may be `None`."""
     if scale is None:
-        return gap
-    return jax.tree.map(jnp.divide, gap, trees.broadcast_like(scale, gap, "output_scale"))
+        return output
+    return jax.tree.map(jnp.divide, output, trees.broadcast_like(scale, output, "output_scale"))
 
 
 class Evaluation(eqx.Module):
@@ -102,17 +107,28 @@ class ErrorOperator(eqx.Module):
 
     def __init__(self, model: Callable, oracle: AbstractOracle, output_scale: PyTree = None):
         check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
-        if not callable(model):
-            raise TypeError(f"`model` must be callable, but is a {type(model).__name__}.")
-        model = eqx.nn.inference_mode(model)
+        check_model(model)
+        model = inference(model)
         self.model = model if isinstance(model, AbstractOracle) else _Model(model)
         self.oracle = oracle
-        self.output_scale = output_scale
+        self.output_scale = trees.parameters(output_scale)
+        for leaf in jax.tree.leaves(self.output_scale):
+            check_positive("output_scale", leaf)
 
     @property
     def has_vjp(self) -> bool:
         """Whether both the model and the oracle have a VJP."""
         return self.model.has_vjp and self.oracle.has_vjp
+
+    @property
+    def has_jvp(self) -> bool:
+        """Whether both the model and the oracle have a JVP."""
+        return self.model.has_jvp and self.oracle.has_jvp
+
+    def prepare(self, xs: PyTree[Array]) -> int:
+        """Shows a batch to both, as [`AbstractOracle.prepare`][oracle_adv.AbstractOracle] says."""
+        reads_xs = isinstance(self.oracle.inputs_only(), NoSolve)
+        return max(self.oracle.prepare(xs), self.model.prepare(xs) if reads_xs else 1)
 
     def using(self, oracle: AbstractOracle) -> "ErrorOperator":
         """The same model against another oracle."""
@@ -163,6 +179,34 @@ class ErrorOperator(eqx.Module):
             return Gradient(known, responds, None if self.has_vjp else unknown)
 
         return self._evaluation(parts, status), value, pullback
+
+    def jvp(
+        self,
+        x: PyTree[Array],
+        v: PyTree[Array],
+        fn: Callable[[Evaluation], PyTree[Array]] = lambda e: e.residual,
+    ) -> Solution:
+        """The derivative of `fn` of the evaluation at x, along v. It needs `has_jvp`."""
+        solution, d_solution = checked_jvp(self.oracle, x, v)
+        (model_input, target), (d_model_input, d_target) = jax.jvp(
+            self.oracle.split, (x, solution.value), (v, d_solution.value)
+        )
+        prediction, d_prediction = checked_jvp(self.model, model_input, d_model_input)
+        status = _joint_status(solution, prediction)
+        _, tangent = jax.jvp(
+            lambda *parts: fn(self._evaluation(parts, status)),
+            (x, model_input, prediction.value, target),
+            (v, d_model_input, d_prediction.value, d_target),
+        )
+        return Solution(tangent).checked(
+            status, d_solution.status, d_prediction.status, nonfinite=Status.GRADIENT_FAILED
+        )
+
+    def against(self, model_input: PyTree[Array], target: Solution) -> Evaluation:
+        """Evaluates the model on a pair that is already solved."""
+        prediction = checked_solve(self.model, model_input)
+        parts = (model_input, model_input, prediction.value, target.value)
+        return self._evaluation(parts, _joint_status(target, prediction))
 
     def _evaluation(self, parts: tuple[PyTree, ...], status: Int[Array, ""]) -> Evaluation:
         x, model_input, prediction, target = parts

@@ -1,5 +1,6 @@
 """Writing a file so that a crash never leaves half of one."""
 
+import glob
 import os
 import uuid
 from pathlib import Path
@@ -16,4 +17,10 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partial(path: Path) -> None:
+    """Deletes what writes of this file left behind when their process was killed."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         partial.unlink(missing_ok=True)

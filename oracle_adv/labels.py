@@ -1,17 +1,16 @@
 """Solving a batch of inputs, to make data."""
 
-import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from . import trees
 from .batching import as_batch, map_samples
 from .checks import check_type
 from .oracles.base import AbstractOracle, checked_solve
-from .status import Status
+from .status import PerSample, Status
 
 
-class Labelled(eqx.Module):
+class Labelled(PerSample):
     """Pairs to train on. Those that failed hold NaN.
 
     Attributes:
@@ -24,11 +23,6 @@ class Labelled(eqx.Module):
     labels: PyTree[Array]
     status: Int[Array, " *batch"]
 
-    @property
-    def ok(self) -> Bool[Array, " *batch"]:
-        """Which pairs are valid."""
-        return self.status == 0
-
 
 def label(oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None) -> Labelled:
     """Solves every input of a batch.
@@ -39,10 +33,11 @@ def label(oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None) 
         chunk_size: How many samples to solve at once. Memory follows this, not the batch.
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
-    return map_samples(_label_one, oracle, as_batch(xs, "xs"), chunk_size=chunk_size)
+    return map_samples(label_one, oracle, as_batch(xs, "xs"), chunk_size=chunk_size)
 
 
-def _label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:
+def label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:
+    """Solves one input."""
     solution = checked_solve(oracle, x)
     model_input, target = oracle.split(x, solution.value)
     return Labelled(model_input, trees.cast(target, trees.dtype_of(x)), solution.status)

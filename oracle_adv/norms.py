@@ -46,6 +46,13 @@ def normalise(v: Float[Array, " size"], p: float = 2) -> Float[Array, " size"]:
     return v / nonzero(norm(v, p))
 
 
+def angle(a: Float[Array, " size"], b: Float[Array, " size"]) -> Float[Array, ""]:
+    """Degrees between two vectors, accurate for small angles too. NaN if either is zero."""
+    a, b = normalise(a), normalise(b)
+    degrees = jnp.degrees(2 * jnp.arctan2(norm(a - b), norm(a + b)))
+    return trees.nan_unless(jnp.any(a != 0) & jnp.any(b != 0), degrees)
+
+
 def relative(error: Float[Array, " *batch"], size: Float[Array, " *batch"]) -> Array:
     """`error / size`. Against an all-zero target it is the absolute error."""
     return error / nonzero(size)

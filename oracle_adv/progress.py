@@ -8,15 +8,16 @@ from rich.console import Console
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: int, *, show: bool) -> Iterator[Callable[[str], None]]:
-    """Yields a function that advances the bar by one and sets its note. It draws on stderr."""
+def progress_bar(title: str, *, show: bool) -> Iterator[Callable[[float, str], None]]:
+    """Yields a function that sets the share that is done, and a note. It draws on stderr."""
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.MofNCompleteColumn(),
+        progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         progress.TextColumn("{task.fields[note]}", markup=False),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), disable=not show) as bar:
-        task = bar.add_task(title, total=total, note="")
-        yield lambda note: bar.update(task, advance=1, note=note)
+    options = {"console": Console(stderr=True), "speed_estimate_period": 3600, "disable": not show}
+    with progress.Progress(*columns, **options) as bar:
+        task = bar.add_task(title, total=1, note="")
+        yield lambda share, note: bar.update(task, completed=share, note=note)

@@ -20,7 +20,7 @@ class Status(enum.IntEnum):
         NONFINITE: The solver produced NaN or infinity.
         UNSTABLE: A fixed time step is too large for this input.
         MAX_STEPS: The input needs more time steps than the limit.
-        NOT_CONVERGED: An iterative solve did not reach its tolerance.
+        NOT_CONVERGED: An iteration did not reach its tolerance.
         FAILED: A user's solver reported failure.
         MODEL_NONFINITE: The model produced NaN or infinity.
         GRADIENT_FAILED: The value is good, but its derivative could not be computed.
@@ -65,7 +65,22 @@ def as_status(status: ArrayLike) -> Int[Array, ""]:
     return jnp.where((status >= 0) & (status < len(Status)), status, np.int32(Status.FAILED))
 
 
-class Solution(eqx.Module):
+def valid_mean(values: ArrayLike, status: Int[ArrayLike, " batch"]) -> float:
+    """The mean over the samples that succeeded, or NaN if none did."""
+    values = np.asarray(values, np.float64)[np.asarray(status) == 0]
+    return float(values.mean()) if values.size else float("nan")
+
+
+class PerSample(eqx.Module):
+    """A result with a `status` for each sample."""
+
+    @property
+    def ok(self) -> Bool[Array, " *batch"]:
+        """Where the status is `OK`."""
+        return self.status == 0  # pyright: ignore
+
+
+class Solution(PerSample):
     """A value or a derivative from an oracle, with the status of the solve that made it.
 
     Attributes:
@@ -80,11 +95,6 @@ class Solution(eqx.Module):
     def __init__(self, value: PyTree[Array], status: ArrayLike = Status.OK):
         self.value = value
         self.status = as_status(status)
-
-    @property
-    def ok(self) -> Bool[Array, " *batch"]:
-        """Whether the solve succeeded."""
-        return self.status == 0
 
     def checked(self, *earlier: Int[Array, ""], nonfinite: Status = Status.NONFINITE) -> "Solution":
         """One sample's solution with value and status in agreement: NaN exactly on failure.

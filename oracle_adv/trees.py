@@ -66,6 +66,11 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def put(tree: T, index: Any, values: T) -> None:
+    """Writes into the leading axis of every leaf, which must be a NumPy array."""
+    jax.tree.map(lambda leaf, new: leaf.__setitem__(index, new), tree, values)
+
+
 def add(*terms: T) -> T:
     """The sum of trees of the same structure."""
     return jax.tree.map(lambda first, *rest: sum(rest, first), *terms)

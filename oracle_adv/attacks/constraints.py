@@ -1,17 +1,17 @@
 """Where an attack may go: the protocol, and one sample's view of it."""
 
 import abc
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from .. import trees
 from ..batching import batch_size, refuse_samples
-from ..checks import check_type
+from ..checks import check_positive, check_type
 from ..fields.sampler import random_field
 from ..fields.spectra import PowerLawSpectrum
 from ..norms import normalise
@@ -62,6 +62,11 @@ class AbstractConstraint(eqx.Module):
     def violations(self, x: PyTree[Array]) -> dict[str, Bool[Array, ""]]:
         """Ways in which a clean input can be unfit for this constraint, each with its test."""
         return {}
+
+    def with_radius(self, radius: ArrayLike) -> Self:
+        """The same constraint with another budget."""
+        check_positive("radius", radius, or_zero=True)
+        return eqx.tree_at(lambda c: c.radius, self, trees.parameter(radius))
 
 
 def perturb(x: PyTree[Array], change: Vector) -> PyTree[Array]:

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from .. import trees
-from ..batching import as_batch, batch_size, map_samples, sample_keys
-from ..checks import check_count, check_positive, check_type
+from ..batching import as_batch, as_batch_like, batch_size, map_samples, sample_keys
+from ..checks import check_count, check_type
 from ..error import ErrorOperator
 from ..oracles.base import AbstractOracle
 from .adaptive import Adaptive
@@ -65,16 +64,7 @@ def attack(
     xs = as_batch(xs, "xs")
     radii = sample_radii(constraint, xs)
     keys = sample_keys(key, batch_size(xs, "xs"))
-    if init is not None:
-        init = as_batch(init, "init")
-        if trees.shapes(init) != trees.shapes(xs):
-            raise ValueError(
-                f"`init` has shape {trees.shapes(init)}, but `xs` has {trees.shapes(xs)}."
-            )
-        init = jax.tree.map(lambda a, x: a.astype(x.dtype), init, xs)
-    output_scale = trees.parameters(output_scale)
-    for leaf in jax.tree.leaves(output_scale):
-        check_positive("output_scale", leaf)
+    init = None if init is None else as_batch_like(init, xs, "init")
     search = plan_search(
         ErrorOperator(model, oracle, output_scale),
         Discrepancy() if objective is None else objective,

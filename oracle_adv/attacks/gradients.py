@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 from .. import trees
 from ..error import ErrorOperator, Evaluation
 from ..norms import nonzero, norm, normalise
+from ..oracles.base import AbstractOracle
 from ..status import Status, first_failure, require
 from .constraints import Region, Vector, perturb
 from .objectives import AbstractObjective
@@ -18,19 +19,26 @@ from .rules import Probe
 
 
 class GradientKind(enum.StrEnum):
-    """Which gradient a search had.
+    """Which derivatives a search or a metric had.
 
     Attributes:
         EXACT: That of the objective.
-        STOPPED: That of the objective with the target held constant.
+        STOPPED: That of the objective with the target, or some frames, held constant.
         BORROWED: That of another oracle, through `BorrowedGradient`.
-        FINITE_DIFFERENCE: An estimate, since the oracle or the model has no VJP.
+        FINITE_DIFFERENCE: An estimate, since the oracle or the model lacks the derivative.
     """
 
     EXACT = "exact"
     STOPPED = "stopped"
     BORROWED = "borrowed"
     FINITE_DIFFERENCE = "finite difference"
+
+    @staticmethod
+    def of(oracle: AbstractOracle) -> "GradientKind":
+        """The kind of the derivatives that an oracle has."""
+        if not oracle.exact_derivatives:
+            return GradientKind.BORROWED
+        return GradientKind.STOPPED if oracle.detaches else GradientKind.EXACT
 
 
 class Reading(eqx.Module):
@@ -67,9 +75,7 @@ class Landscape(eqx.Module):
         """Which gradient `read` gives."""
         if not self.error.has_vjp:
             return GradientKind.FINITE_DIFFERENCE
-        if not self.error.oracle.exact_derivatives:
-            return GradientKind.BORROWED
-        return GradientKind.STOPPED if self.objective.stop_gradient else GradientKind.EXACT
+        return GradientKind.of(self.error.oracle)
 
     @property
     def sees_truth(self) -> bool:

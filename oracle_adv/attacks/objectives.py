@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from .. import trees
 from ..batching import as_batch, batch_size
 from ..checks import check_exponent, check_positive
-from ..error import Evaluation, residual
+from ..error import Evaluation, residual, scaled
 from ..norms import norm, relative
 
 Scalar = Float[Array, ""]
@@ -74,8 +74,7 @@ class _AbstractDistance(AbstractObjective):
             return self.loss(current.prediction, reference)
         if not self.relative:
             return norm(gap, self.q)
-        zero = jax.tree.map(jnp.zeros_like, reference)
-        return relative(norm(gap, self.q), norm(residual(reference, zero, current.scale), self.q))
+        return relative(norm(gap, self.q), norm(scaled(reference, current.scale), self.q))
 
 
 class Discrepancy(_AbstractDistance):

@@ -1,8 +1,9 @@
 """What an attack returns."""
 
 import equinox as eqx
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
+from ..status import PerSample
 from .gradients import GradientKind
 
 
@@ -24,7 +25,7 @@ class AttackHistory(eqx.Module):
     step_angle: Float[Array, "batch points"]
 
 
-class AttackResult(eqx.Module):
+class AttackResult(PerSample):
     """The outcome for each sample. An attack gives a lower bound on the worst error.
 
     Attributes:
@@ -35,7 +36,8 @@ class AttackResult(eqx.Module):
         error: The 2-norm of F - G at the attacked input, whatever the objective was.
         clean_error: The same at the clean input.
         objective: The objective at the attacked input.
-        status: A [`Status`][oracle_adv.Status] code.
+        status: A [`Status`][oracle_adv.Status] code. `ok` is true where the error is valid and
+            the search had a gradient.
         num_solves: Calls of the solver. One with its VJP counts once.
         num_rejected: Steps that were taken back because the oracle failed there.
         history: `None` unless asked for.
@@ -56,6 +58,6 @@ class AttackResult(eqx.Module):
     gradient: GradientKind = eqx.field(static=True)
 
     @property
-    def ok(self) -> Bool[Array, " batch"]:
-        """Whether the error is valid and the search had a gradient."""
-        return self.status == 0
+    def loss_increase(self) -> Float[Array, " batch"]:
+        """The rise of ||F - G||^2 / 2 from the clean input: the paper's attack metric."""
+        return (self.error - self.clean_error) * (self.error + self.clean_error) / 2

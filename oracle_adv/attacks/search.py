@@ -5,11 +5,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from .. import trees
 from ..error import ErrorOperator, Evaluation
-from ..norms import nonzero, norm, normalise
+from ..norms import angle, nonzero
 from ..oracles.base import checked_solve
 from ..status import Status, first_failure, require
 from .constraints import Region, Scalar, Vector
@@ -217,7 +217,7 @@ class Search(eqx.Module):
             errors = jax.lax.map(lambda z: self.error(region.input(z)).error, zs)
         ratios = jax.vmap(region.constraint.norm)(zs) / nonzero(region.radius)
         previous = jnp.concatenate([region.origin[None], zs[:-1]])
-        return AttackHistory(records.value, errors, ratios, jax.vmap(_angle)(previous, zs))
+        return AttackHistory(records.value, errors, ratios, jax.vmap(angle)(previous, zs))
 
 
 def solves_clean_first(landscape: Landscape, warm_start: bool) -> bool:
@@ -232,9 +232,3 @@ def _invalid(candidate: _Candidate) -> _Candidate:
 
 def _model_failed(evaluation: Evaluation) -> Bool[Array, ""]:
     return evaluation.status == int(Status.MODEL_NONFINITE)
-
-
-def _angle(a: Vector, b: Vector) -> Float[Array, ""]:
-    a, b = normalise(a), normalise(b)
-    angle = jnp.degrees(2 * jnp.arctan2(norm(a - b), norm(a + b)))
-    return trees.nan_unless(jnp.any(a != 0) & jnp.any(b != 0), angle)

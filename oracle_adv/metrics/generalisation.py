@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..batching import as_batch, map_samples
-from ..error import ErrorOperator
+from ..error import ErrorOperator, Evaluation, scaled
+from ..labels import Labelled
 from ..norms import norm, relative
 from ..oracles.base import AbstractOracle
+from ..status import PerSample, Solution
 
 
-class GeneralisationError(eqx.Module):
+class GeneralisationError(PerSample):
     """Per-sample sizes of F - G. They are NaN where the solve or the model failed.
 
     Attributes:
@@ -31,30 +32,42 @@ class GeneralisationError(eqx.Module):
     zero_target: Bool[Array, " batch"]
     status: Int[Array, " batch"]
 
-    @property
-    def ok(self) -> Bool[Array, " batch"]:
-        """Which samples are valid."""
-        return self.status == 0
-
 
 def generalisation_error(
-    model: Callable, oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None
+    model: Callable,
+    oracle: AbstractOracle,
+    xs: PyTree | Labelled,
+    *,
+    output_scale: PyTree = None,
+    chunk_size: int | None = None,
 ) -> GeneralisationError:
     """Compares the model with the oracle on a batch.
 
     Args:
         model: Any callable on one sample.
         oracle: The solver.
-        xs: Inputs, with the batch on the leading axis.
+        xs: Inputs, with the batch on the leading axis; or the pairs that
+            [`label`][oracle_adv.label] made of them, which are not solved again.
+        output_scale: Divides F - G and the target, for outputs of mixed units.
         chunk_size: How many samples to evaluate at once.
     """
-    error = ErrorOperator(model, oracle)
-    return map_samples(_measure, error, as_batch(xs, "xs"), chunk_size=chunk_size)
+    error = ErrorOperator(model, oracle, output_scale)
+    if isinstance(xs, Labelled):
+        targets = Solution(xs.labels, xs.status)
+        return map_samples(_at_pair, error, xs.model_inputs, targets, chunk_size=chunk_size)
+    return map_samples(_at_input, error, as_batch(xs, "xs"), chunk_size=chunk_size)
 
 
-def _measure(error: ErrorOperator, x: PyTree[Array]) -> GeneralisationError:
-    evaluation = error(x)
-    size, target = evaluation.error, norm(evaluation.target)
+def _at_input(error: ErrorOperator, x: PyTree[Array]) -> GeneralisationError:
+    return _measure(error(x))
+
+
+def _at_pair(error: ErrorOperator, x: PyTree[Array], target: Solution) -> GeneralisationError:
+    return _measure(error.against(x, target))
+
+
+def _measure(evaluation: Evaluation) -> GeneralisationError:
+    size, target = evaluation.error, norm(scaled(evaluation.target, evaluation.scale))
     rmse = size / sum(leaf.size for leaf in jax.tree.leaves(evaluation.target)) ** 0.5
     return GeneralisationError(
         size, rmse**2, rmse, relative(size, target), target == 0, evaluation.status

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from .. import trees
@@ -74,6 +75,11 @@ class AbstractOracle(eqx.Module):
         return True
 
     @property
+    def detaches(self) -> bool:
+        """Whether the derivatives leave out some outputs on purpose."""
+        return False
+
+    @property
     def grid(self) -> GridLayout | None:
         """The grid of its fields, for resampling. `None` if it has none."""
         return None
@@ -83,13 +89,17 @@ class AbstractOracle(eqx.Module):
         """Whether an attack searches with `for_search`, and solves this only for its result."""
         return False
 
+    def prepare(self, xs: PyTree[Array]) -> int:
+        """Sees a driver's batch before any solve. Returns the fewest samples to solve at once."""
+        return 1
+
     def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
         """The model's input and its target, from one solve. By default, `x` and `G(x)`."""
         return x, value
 
     def inputs_only(self) -> "AbstractOracle":
         """An oracle that does only the work that the model's input needs, and has no target."""
-        return _NoSolve()
+        return NoSolve()
 
     def detach_target(self) -> "AbstractOracle":
         """This oracle, with no derivative through the target."""
@@ -116,21 +126,30 @@ class AbstractOracle(eqx.Module):
 
     def explain(self, x: PyTree[Array]) -> str:
         """Solves one concrete input, and says in words how that went."""
-        status = Status(int(checked_solve(self, trees.as_floats(x, "x")).status))
+        x = self.accept(x)
+        status = Status(int(checked_solve(self, x).status))
         return f"{status.name}. {self.advice(x, status)}".strip()
+
+    def accept(self, x: PyTree) -> PyTree[Array]:
+        """Converts one input of a direct call, and prepares for it."""
+        batch = None if trees.is_traced(x) else jax.tree.map(lambda a: np.asarray(a)[None], x)
+        x = trees.as_floats(x, "x")
+        if batch is not None:
+            self.prepare(jax.tree.map(lambda a, like: a.astype(like.dtype), batch, x))
+        return x
 
     def __call__(self, x: PyTree[Array]) -> PyTree[Array]:
         """G(x), or NaN on failure. Composes with `jit` and `vmap`, and `grad` if `has_vjp`."""
-        return _call(self, trees.as_floats(x, "x"))
+        return _call(self, self.accept(x))
 
     def vjp(self, x: PyTree[Array]) -> tuple[PyTree[Array], Callable[[PyTree], PyTree]]:
         """G(x), and a pullback that maps w to J^T w, shaped like `x`. NaN on failure."""
-        solution, pullback = checked_vjp(self, trees.as_floats(x, "x"))
+        solution, pullback = checked_vjp(self, self.accept(x))
         return solution.value, jax.tree_util.Partial(_value_of, pullback)
 
     def jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[PyTree[Array], PyTree[Array]]:
         """G(x) and J v. NaN on failure."""
-        x = trees.as_floats(x, "x")
+        x = self.accept(x)
         solution, tangent = checked_jvp(self, x, _conform(v, x, "tangent"))
         return solution.value, tangent.value
 
@@ -192,7 +211,7 @@ class AbstractTimeOracle(AbstractOracle):
         """The same oracle, advancing by `interval` instead."""
 
 
-class _NoSolve(AbstractJaxOracle):
+class NoSolve(AbstractJaxOracle):
     """Hands the input straight to the model, and gives no target."""
 
     has_vjp: ClassVar[bool] = True
@@ -209,6 +228,7 @@ class _NoSolve(AbstractJaxOracle):
 
 class _Detached(AbstractJaxOracle):
     oracle: AbstractOracle
+    detaches: ClassVar[bool] = True  # pyright: ignore
     has_vjp: ClassVar[bool] = True
     has_jvp: ClassVar[bool] = True
     skips_nan: ClassVar[bool] = True
@@ -289,6 +309,8 @@ def _jax_pullback(pullback: Callable, w: PyTree[Array]) -> Solution:
 def _call(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
     if isinstance(oracle, AbstractJaxOracle) and oracle.has_vjp:
         return _call_directly(oracle, x)
+    if oracle.has_vjp and oracle.has_jvp:
+        return _call_in_both_modes(x, oracle=oracle)
     return _call_by_protocol(x, oracle)
 
 
@@ -299,6 +321,27 @@ def _call_directly(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
     flat = trees.flatten(x)
     poison = jnp.sum(flat - jax.lax.stop_gradient(flat)) * jnp.where(solution.ok, 0, jnp.nan)
     return jax.tree.map(lambda y: y + poison.astype(y.dtype), solution.value)
+
+
+@eqx.filter_custom_jvp
+def _call_in_both_modes(x: PyTree[Array], *, oracle: AbstractOracle) -> PyTree[Array]:
+    return checked_solve(oracle, x).value
+
+
+@_call_in_both_modes.def_jvp
+def _call_tangent(primals: tuple[PyTree], tangents: tuple[PyTree], *, oracle: AbstractOracle):
+    (x,), (v,) = primals, tangents
+    solution, pullback = checked_vjp(oracle, x)
+    zeros = lambda tree: jax.tree.map(jnp.zeros_like, tree)
+    # This is JAX's one public way to name both a linear map and its transpose. It needs a square
+    # map, so both act on pairs of an input and an output.
+    _, tangent = jax.lax.custom_linear_solve(
+        lambda pair: pair,
+        (eqx.combine(v, zeros(x)), zeros(solution.value)),
+        solve=lambda _, pair: (zeros(x), checked_jvp(oracle, x, pair[0])[1].value),
+        transpose_solve=lambda _, pair: (pullback(pair[1]).value, zeros(solution.value)),
+    )
+    return solution.value, tangent
 
 
 @eqx.filter_custom_vjp

@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 from ..callables import snapshot
 from ..status import Solution
 from .base import AbstractJaxOracle
+from .host import Host
 
 
 class FunctionOracle(AbstractJaxOracle):
@@ -57,6 +58,10 @@ class FunctionOracle(AbstractJaxOracle):
     @property
     def noise(self) -> float:
         return self._noise
+
+    @property
+    def skips_nan(self) -> bool:  # pyright: ignore
+        return any(isinstance(leaf, Host) for leaf in jax.tree.leaves(self.function))
 
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         twin = forward_mode and self.forward_function

@@ -122,8 +122,15 @@ class Rollout(AbstractOracle):
         return self.stepper.exact_derivatives
 
     @property
+    def detaches(self) -> bool:
+        return bool(self.detached_inputs or self.detached_targets & {*self._targets})
+
+    @property
     def calls_solver(self) -> bool:
         return self._last > 0
+
+    def prepare(self, xs: State) -> int:
+        return self.stepper.prepare(xs)
 
     def split(self, x: State, value: Frames) -> tuple[PyTree, PyTree]:
         return value.inputs, value.target

@@ -26,6 +26,10 @@ class _AbstractWrapper(AbstractOracle):
     def calls_solver(self) -> bool:
         return self.oracle.calls_solver
 
+    @property
+    def detaches(self) -> bool:
+        return self.oracle.detaches
+
     def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
         return self.oracle.split(x, value)
 
@@ -140,6 +144,9 @@ class BorrowedGradient(_AbstractWrapper):
         if not self.oracle.inputs_only().calls_solver:
             return self.oracle.detach_target()
         return BorrowedGradient(self.oracle, self.lender.detach_target())
+
+    def prepare(self, xs: PyTree[Array]) -> int:
+        return max(self.oracle.prepare(xs), self.lender.prepare(xs))
 
     def refined(self) -> AbstractOracle | None:
         return self.oracle.refined()

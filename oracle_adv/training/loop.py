@@ -1,58 +1,30 @@
-"""`train`: the host loop, with its clock, progress bar and reports of failure."""
+"""`train`: checks the arguments, sets up a run or resumes one, and takes it to its end."""
 
-import dataclasses
 import math
+import os
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from .. import trees
 from ..attacks.constraints import AbstractConstraint
 from ..batching import as_key
 from ..checks import check_count, check_positive, check_type
 from ..oracles.base import AbstractOracle
 from ..progress import progress_bar
-from ..status import Status
+from ..stored import as_outputs
+from .budget import Budget, Spent
+from .checkpoint import Checkpoint
+from .history import TrainResult
 from .losses import RelativeLoss
-from .pool import Pool
+from .optimiser import linear_decay, soap
+from .pool import SURVEYED, Pool
+from .run import Evaluate, Run
+from .settings import behaviour, describe
 from .sources import AbstractSource, Reuse
-from .step import Trainer, train_step
-
-
-@dataclasses.dataclass(frozen=True)
-class Epoch:
-    """One row of a training history.
-
-    Attributes:
-        loss: The mean loss of the pairs that were trained on.
-        seconds: Time since the start, compilation included.
-        num_solves: Solver calls since the start.
-        num_failed: Samples that were left out of this epoch, because their solve failed.
-    """
-
-    loss: float
-    seconds: float
-    num_solves: int
-    num_failed: int
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainResult:
-    """What `train` returns.
-
-    Attributes:
-        model: The trained model.
-        history: One row for each epoch.
-    """
-
-    model: Any
-    history: tuple[Epoch, ...]
+from .step import Trainer
 
 
 def train(
@@ -62,15 +34,22 @@ def train(
     constraint: AbstractConstraint | None = None,
     *,
     key: PRNGKeyArray,
-    epochs: int = 100,
+    epochs: int | None = None,
+    max_seconds: float | None = None,
+    max_solves: int | None = None,
     outputs: PyTree = None,
     source: AbstractSource | None = None,
+    replay: int | None = None,
     loss: Callable | None = None,
-    learning_rate: float = 2e-3,
+    learning_rate: float = 4e-3,
     optimiser: optax.GradientTransformation | None = None,
+    schedule: Callable | None = None,
     batch_size: int = 16,
     attack_batch_size: int = 128,
     trainable: Any = True,
+    evaluate: Evaluate | None = None,
+    evaluate_every: int = 1,
+    directory: str | os.PathLike | None = None,
     progress: bool | str = True,
 ) -> TrainResult:
     """Trains a model: on the clean inputs, or, given a constraint, on attacked ones.
@@ -79,84 +58,117 @@ def train(
     says why. The model is called as `model(x)`, in inference mode.
 
     Args:
-        model: A pytree that is callable on one sample, such as an Equinox module.
+        model: A pytree that is callable on one sample, such as an Equinox or Flax NNX module.
         oracle: The solver. It may be `None` for clean training on `outputs`.
         xs: Clean inputs, with the batch on the leading axis.
         constraint: How far inputs may move. `None` trains on the clean inputs.
         key: For the order of the samples and for the source.
-        epochs: Passes over `xs`.
-        outputs: Stored targets of `xs`, which clean training uses instead of solving. If there is
-            an oracle, the first few must match it.
+        epochs: The most passes over `xs`. The default is 100, unless another limit is given.
+        max_seconds: The most training time, compilation included. It takes at least one step.
+        max_solves: The most solver calls, over all samples.
+        outputs: Stored targets of `xs`, which are used instead of solving the clean inputs. If
+            there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset].
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
+        replay: Earlier pairs that are trained on again with each new one: by default 1 for
+            `Reuse`, and otherwise 0. Raise it where solves cost far more than updates.
         loss: `loss(prediction, target)` for one sample. The default is `RelativeLoss`, with a
             floor at a tenth of a typical target's norm.
-        learning_rate: The peak rate of the default optimiser: AdamW with weight decay 1e-4, a
-            short warm-up and cosine decay.
+        learning_rate: The peak rate of the default optimiser, [`soap`][oracle_adv.soap].
         optimiser: Any Optax transformation, instead of that.
+        schedule: A factor on the updates, as a function of the run's progress from 0 to 1. The
+            default is [`linear_decay`][oracle_adv.linear_decay], or none for your own optimiser.
         batch_size: Pairs in each update.
         attack_batch_size: Pairs that are drawn against one model before it is updated on them,
             rounded up to a multiple of `batch_size`.
         trainable: Which weights to train; see [`Trainer`][oracle_adv.Trainer].
+        evaluate: From the model to named numbers for the history. It runs off the clock.
+        evaluate_every: The epochs between its calls. It also sees the final model.
+        directory: Where to keep a checkpoint. The same call then resumes a run that was killed,
+            and returns at once for one that has finished.
         progress: Whether to show a progress bar on a terminal, or its title.
     """
     start = time.perf_counter()
-    counts = {"epochs": epochs, "batch_size": batch_size, "attack_batch_size": attack_batch_size}
-    for name, value in counts.items():
-        check_count(name, value)
+    check_count("batch_size", batch_size)
+    check_count("attack_batch_size", attack_batch_size)
+    check_count("evaluate_every", evaluate_every)
     check_positive("learning_rate", learning_rate)
-    if source is not None and constraint is None:
-        raise ValueError("`source` makes attacked inputs, so it needs a `constraint`.")
+    if constraint is None and (source is not None or replay or max_solves is not None):
+        name = "source" if source is not None else "replay" if replay else "max_solves"
+        raise ValueError(f"`{name}` is for attacked inputs, so it needs a `constraint`.")
     source = Reuse() if source is None else source
     check_type("source", source, AbstractSource, "Attacked()")
+    replay = int(constraint is not None and isinstance(source, Reuse)) if replay is None else replay
+    check_count("replay", replay, least=0)
     if oracle is None and (outputs is None or constraint is not None):
         raise ValueError("`oracle` may be None only for clean training on `outputs`.")
+    if epochs is None and max_seconds is None and (max_solves is None or source.keeps_label):
+        epochs = 100
 
-    key, pool = as_key(key), Pool(oracle, xs, constraint, outputs)
-    batch_size = min(batch_size, pool.size)
-    if optimiser is None:
-        optimiser = _default_optimiser(learning_rate, epochs * math.ceil(pool.size / batch_size))
-    if loss is None:
-        loss = RelativeLoss(0.1 * pool.typical_target)
-    trainer = Trainer(optimiser, oracle, constraint, source, loss, batch_size, trainable)
-    state = trainer.init(model)
-    width = batch_size * math.ceil(min(attack_batch_size, pool.size) / batch_size)
-
-    history: list[Epoch] = []
-    title = progress if isinstance(progress, str) else "Training"
-    with progress_bar(title, epochs, show=bool(progress)) as advance:
-        for epoch in range(1, epochs + 1):
-            for rows, batch in pool.batches(trainer, width, jax.random.fold_in(key, epoch)):
-                state, report = train_step(trainer, state, batch)
-                pool.record(rows, report)
-            mean = _check_epoch(pool, epoch, warn=not any(row.num_failed for row in history))
-            failed = int(np.count_nonzero(pool.status))
-            history.append(Epoch(mean, time.perf_counter() - start, pool.num_solves, failed))
-            advance(f"loss {mean:.3g}")
-    if not trees.all_finite(trainer.partition(state.model)[0]):
-        raise _diverged(epochs)
-    return TrainResult(state.model, tuple(history))
-
-
-def _default_optimiser(learning_rate: float, updates: int) -> optax.GradientTransformation:
-    warm_up = min(updates // 20, 100)
-    schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, warm_up, updates)
-    return optax.adamw(schedule, weight_decay=1e-4)
-
-
-def _check_epoch(pool: Pool, epoch: int, warn: bool) -> float:
-    """Reports what went wrong in an epoch, and gives its mean loss."""
-    valid = pool.status == 0
-    if not np.isfinite(pool.loss).all() or Status.MODEL_NONFINITE in pool.status:
-        raise _diverged(epoch)
-    if not valid.any():
-        raise RuntimeError(f"Nothing to train on in epoch {epoch}: {pool.describe_failures()}")
-    if warn and not valid.all():
-        warnings.warn(f"Left out of epoch {epoch}: {pool.describe_failures()}", stacklevel=3)
-    return float(pool.loss[valid].mean())
-
-
-def _diverged(epoch: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"The model or its loss became NaN or infinite in epoch {epoch}. Check the model's "
-        "outputs, or lower the learning rate."
+    key, pool = as_key(key), Pool(oracle, xs, constraint)
+    outputs = None if outputs is None else as_outputs(outputs, pool.inputs)
+    budget, batch_size = (
+        Budget(pool.size, epochs, max_seconds, max_solves),
+        min(batch_size, pool.size),
     )
+    width = batch_size * math.ceil(min(attack_batch_size, pool.size) / batch_size)
+    needed = pool.size if constraint is None or source.keeps_label else min(SURVEYED, pool.size)
+    if max_solves is not None and outputs is None and max_solves <= needed:
+        raise ValueError(f"`max_solves={max_solves}` is too few: the clean inputs take {needed}.")
+
+    checkpoint = None if directory is None else Checkpoint(directory)
+    if checkpoint:
+        settings = {
+            "oracle": oracle,
+            "xs": pool.inputs,
+            "outputs": outputs,
+            "constraint": constraint,
+            "key": key,
+            "epochs": epochs,
+            "max_seconds": max_seconds,
+            "max_solves": max_solves,
+            "source": source,
+            "replay": replay,
+            "loss": loss,
+            "learning_rate": learning_rate if optimiser is None else None,
+            "schedule": schedule,
+            "batch_size": batch_size,
+            "attack_batch_size": width,
+            "model": model,
+        }
+        checkpoint.require({k: v for item in settings.items() for k, v in describe(*item)})
+    resuming = checkpoint is not None and checkpoint.exists
+    solves = pool.label(1 if resuming and outputs is None else needed, outputs)
+    first = pool.clean
+    if checkpoint and resuming:
+        pool.clean = checkpoint.load_rows("clean", first)
+
+    trainer = Trainer(
+        soap(float(learning_rate)) if optimiser is None else optimiser,
+        *(oracle, constraint, source),
+        RelativeLoss(0.1 * pool.typical_target) if loss is None else loss,
+        *(batch_size, trainable),
+        schedule=linear_decay if optimiser is None and schedule is None else schedule,
+    )
+    state = trainer.init(model)
+    pool.start(trainer, replay)
+    spent = Spent(seconds=time.perf_counter() - start, solves=solves, setup_solves=solves)
+    run = Run(trainer, state, pool, budget, spent, key, width, evaluate, evaluate_every)
+    if checkpoint:
+        checkpoint.require(behaviour(trainer, model, first, own_optimiser=optimiser is not None))
+        (run.resume if resuming else run.save)(checkpoint)
+
+    title = progress if isinstance(progress, str) else "Training"
+    with progress_bar(title, show=bool(progress)) as show:
+        while (limit := budget.reached(run.spent)) is None:
+            run.step()
+            if checkpoint and (checkpoint.is_due or budget.reached(run.spent)):
+                run.save(checkpoint)
+            note = (
+                f"epoch {len(run.history)}, loss {run.history[-1].loss:.3g}" if run.history else ""
+            )
+            show(1 if budget.reached(run.spent) else budget.progress(run.spent), note)
+    if not run.history:
+        raise ValueError(
+            f"`max_solves={max_solves}` is too few: checking `outputs` takes {solves}."
+        )
+    return TrainResult(run.state.model, tuple(run.history), limit)

@@ -1,7 +1,7 @@
 """Where the pairs of each training step come from."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -13,8 +13,10 @@ from ..attacks.driver import plan_search
 from ..attacks.gradients import Landscape
 from ..attacks.objectives import AbstractObjective, Discrepancy
 from ..attacks.rules import AbstractRule, Replace
+from ..checks import check_share
 from ..error import ErrorOperator
 from ..labels import Labelled
+from ..norms import normalise
 from ..status import Status, first_failure, require
 
 
@@ -35,7 +37,13 @@ class Draw(eqx.Module):
 
 
 class AbstractSource(eqx.Module):
-    """Makes a training pair near one clean input, given the current model."""
+    """Makes a training pair near one clean input, given the current model.
+
+    Attributes:
+        keeps_label: Whether the clean input's label replaces that of each draw.
+    """
+
+    keeps_label: ClassVar[bool] = False
 
     def init(self, region: Region) -> Any:
         """One sample's memory before its first draw: a pytree of arrays."""
@@ -62,12 +70,11 @@ class Attacked(AbstractSource):
     jitter: float = eqx.field(default=0.0, static=True)
 
     def __check_init__(self):
-        if not 0 <= self.jitter <= 1:
-            raise ValueError(f"`jitter` must be from 0 to 1, but is {self.jitter}.")
+        check_share("jitter", self.jitter)
 
     def draw(self, error: ErrorOperator, region: Region, memory: None, key: PRNGKeyArray) -> Draw:
         budget_key, search_key = jax.random.split(key)
-        region = _with_random_radius(region, 1 - self.jitter, 1 + self.jitter, budget_key)
+        region = with_jitter(region, self.jitter, budget_key)
         search = plan_search(
             error, self.objective, self.rule, size=region.unit.size, steps=self.steps
         )
@@ -80,8 +87,8 @@ class Reuse(AbstractSource):
     """The default: one attack step an epoch, whose own solve is the label.
 
     Each sample keeps its perturbation from one epoch to the next, so a strong attack builds up at
-    the price of one solve and one VJP a pair. Each step draws its budget uniformly between zero
-    and the radius.
+    the price of one solve and one VJP a pair. Each step draws its budget between zero and the
+    radius, as the fourth root of a uniform number: errors are largest near the boundary.
 
     Attributes:
         reset: The chance, in each epoch, that a sample returns to its clean input.
@@ -90,8 +97,7 @@ class Reuse(AbstractSource):
     reset: float = eqx.field(default=0.2, static=True)
 
     def __check_init__(self):
-        if not 0 <= self.reset <= 1:
-            raise ValueError(f"`reset` must be from 0 to 1, but is {self.reset}.")
+        check_share("reset", self.reset)
 
     def init(self, region: Region) -> Vector:
         return region.origin
@@ -103,13 +109,20 @@ class Reuse(AbstractSource):
         evaluation = reading.evaluation
         guided = reading.usable & reading.model_responds
         g = jnp.where(guided, reading.probe.gradient, region.random_direction(read_key))
-        z = _with_random_radius(region, 0, 1, budget_key).boundary(g)
+        if region.constraint.discrete:  # A gradient ranks flips poorly, so favour those in place.
+            g = normalise(g) + 3 * memory / memory.size**0.5
+        share = jax.random.uniform(budget_key, (), region.radius.dtype) ** 0.25
+        z = _scaled(region, share).boundary(g)
         restart = jax.random.bernoulli(reset_key, self.reset) | (reading.status != 0)
         status = first_failure(require(region.valid, Status.INVALID_INPUT), reading.status)
         pair = Labelled(evaluation.model_input, evaluation.target, status)
         return Draw(pair, evaluation.input, jnp.int32(landscape.solves), jnp.where(restart, 0, z))
 
 
-def _with_random_radius(region: Region, low: float, high: float, key: PRNGKeyArray) -> Region:
-    factor: Scalar = jax.random.uniform(key, (), region.radius.dtype, low, high)
+def with_jitter(region: Region, jitter: float, key: PRNGKeyArray) -> Region:
+    """The region, with its radius scaled by a uniform factor within `jitter` of 1."""
+    return _scaled(region, jax.random.uniform(key, (), region.radius.dtype, 1 - jitter, 1 + jitter))
+
+
+def _scaled(region: Region, factor: Scalar) -> Region:
     return Region(region.constraint, region.x, factor * region.radius)

@@ -13,8 +13,10 @@ from .. import trees
 from ..attacks.constraints import AbstractConstraint, Region, without_radius
 from ..batching import batch_size, map_samples
 from ..error import ErrorOperator
+from ..frameworks import check_model, inference, is_frozen
 from ..labels import Labelled
 from ..oracles.base import AbstractOracle
+from ..status import first_failure
 from .losses import RelativeLoss
 from .sources import AbstractSource, Draw, Reuse
 
@@ -39,12 +41,16 @@ class Seeds(eqx.Module):
         radii: Each one's budget.
         memory: What the source returned for each last time, or `Trainer.init_memory`.
         keys: A fresh key for each.
+        clean: Their clean pairs, for a source that `keeps_label`.
+        replay: Earlier pairs to train on as well: a whole number of them for each input.
     """
 
     inputs: PyTree[Array]
     radii: Float[Array, " batch"]
     memory: Any
     keys: Key[Array, " batch"]
+    clean: Labelled | None = None
+    replay: Labelled | None = None
 
 
 class StepReport(eqx.Module):
@@ -73,6 +79,7 @@ class Trainer(eqx.Module):
         batch_size: Pairs in each update.
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
             leaf, or a prefix of the model's tree with booleans. `Adapted` transforms never train.
+        schedule: A factor on the updates, as a function of the run's progress from 0 to 1.
     """
 
     optimiser: optax.GradientTransformation = eqx.field(static=True)
@@ -82,14 +89,17 @@ class Trainer(eqx.Module):
     loss: Callable = RelativeLoss()
     batch_size: int = eqx.field(default=16, static=True)
     trainable: Any = True
+    schedule: Callable | None = None
 
     def init(self, model: Any) -> TrainState:
         """The state before the first step."""
+        check_model(model)
         weights, _ = self.partition(model)
         if not jax.tree.leaves(weights):
             raise ValueError(
                 "`model` has no weights to train. They must be floating-point arrays in a pytree, "
-                "such as an `equinox.Module`, and `trainable` must select some."
+                "such as an `equinox.Module`, and `trainable` must select some. For a `TorchModel` "
+                "use `attacked_batches`."
             )
         return TrainState(model, self.optimiser.init(weights))
 
@@ -110,14 +120,21 @@ class Trainer(eqx.Module):
             lambda _, leaf: eqx.is_inexact_array(leaf),
             model,
             chosen,
-            is_leaf=lambda node: isinstance(node, trees.Frozen),
+            is_leaf=is_frozen,
         )
         return eqx.partition(model, mask)
+
+    def combine(self, weights: Any, model: Any) -> Any:
+        """The model with other weights."""
+        return eqx.combine(weights, self.partition(model)[1])
 
 
 @eqx.filter_jit
 def train_step(
-    trainer: Trainer, state: TrainState, batch: Labelled | Seeds
+    trainer: Trainer,
+    state: TrainState,
+    batch: Labelled | Seeds,
+    span: Float[Array, " 2"] | None = None,
 ) -> tuple[TrainState, StepReport]:
     """Trains on one batch, in updates of `trainer.batch_size` pairs. Pure and jitted.
 
@@ -128,36 +145,64 @@ def train_step(
         trainer: The settings.
         state: The model and the optimiser's state.
         batch: Pairs for a supervised step, or seeds for an adversarial one.
+        span: The run's progress before and after this step, if the trainer has a `schedule`.
     """
-    draw = None
-    if isinstance(batch, Seeds):
-        rest = (batch.radii, batch.memory, batch.keys)
-        draw = map_samples(_draw, (trainer, state.model), batch.inputs, *rest, chunk_size=None)
-        batch = draw.pair
-    state, loss = _fit(trainer, state, batch)
-    return state, StepReport(loss, batch.status, draw)
+    if trainer.schedule is not None and span is None:
+        raise ValueError("This Trainer has a `schedule`, so each step needs its `span`.")
+    if not isinstance(batch, Seeds):
+        state, loss = _fit(trainer, state, batch, span)
+        return state, StepReport(loss, batch.status, None)
+    draw = draw_pairs(trainer, ErrorOperator(state.model, trainer.oracle), batch)  # pyright: ignore
+    pairs, size = draw.pair, len(batch.radii)
+    if batch.replay is not None:  # Interleaved, so that every update has some of each.
+        groups = lambda a: a.reshape(size, -1, *a.shape[1:])
+        mix = lambda *parts: jnp.hstack(list(map(groups, parts))).reshape(-1, *parts[0].shape[1:])
+        pairs = jax.tree.map(mix, pairs, batch.replay)
+    state, loss = _fit(trainer, state, pairs, span)
+    return state, StepReport(loss.reshape(size, -1)[:, 0], draw.pair.status, draw)
 
 
-def _draw(shared: tuple[Trainer, Any], x: PyTree, radius: Array, memory: Any, key: Array) -> Draw:
-    trainer, model = shared
-    region = trainer.region(x, radius)
-    return trainer.source.draw(ErrorOperator(model, trainer.oracle), region, memory, key)  # pyright: ignore
+def draw_pairs(trainer: Trainer, error: ErrorOperator, seeds: Seeds) -> Draw:
+    """One pair for each seed, against the model in `error`."""
+    if trainer.source.keeps_label and seeds.clean is None:
+        raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
+    rest = (seeds.radii, seeds.memory, seeds.keys, seeds.clean)
+    return map_samples(_draw, (trainer, error), seeds.inputs, *rest, chunk_size=None)
 
 
-def _fit(trainer: Trainer, state: TrainState, pairs: Labelled) -> tuple[TrainState, Array]:
+def _draw(
+    shared: tuple[Trainer, ErrorOperator],
+    x: PyTree,
+    radius: Array,
+    memory: Any,
+    key: Array,
+    clean: Labelled,
+) -> Draw:
+    trainer, error = shared
+    draw = trainer.source.draw(error, trainer.region(x, radius), memory, key)
+    if not trainer.source.keeps_label:
+        return draw
+    status = first_failure(draw.pair.status, clean.status)
+    return trees.replace(draw, pair=Labelled(draw.pair.model_inputs, clean.labels, status))
+
+
+def _fit(
+    trainer: Trainer, state: TrainState, pairs: Labelled, span: Array | None
+) -> tuple[TrainState, Array]:
     weights, rest = trainer.partition(state.model)
     size = batch_size(pairs, "batch")
     width = min(trainer.batch_size, size)
     index = jnp.arange(-(-size // width) * width).reshape(-1, width)
 
     def mean_loss(weights: Any, rows: Array, valid: Array) -> tuple[Array, Array]:
-        model = eqx.nn.inference_mode(eqx.combine(weights, rest))
+        model = inference(eqx.combine(weights, rest))
         one = lambda pair: trainer.loss(model(pair.model_inputs), pair.labels)
         losses = jnp.where(valid, jax.vmap(one)(trees.take(pairs, rows)), 0)
         return losses.sum() / jnp.maximum(valid.sum(dtype=losses.dtype), 1), losses
 
     def update(carry: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], Array]:
         weights, optimiser_state = carry
+        middle = jnp.mean(rows, where=rows < size, dtype=jnp.float32) / size
         valid = (rows < size) & pairs.ok[rows]
         # A valid pair stands in for each failed one: masking alone would leave NaN gradients.
         rows = jnp.where(valid, rows, rows[jnp.argmax(valid)])
@@ -166,6 +211,10 @@ def _fit(trainer: Trainer, state: TrainState, pairs: Labelled) -> tuple[TrainSta
         gradient = jax.tree.map(jnp.conj, gradient)
         with jax.numpy_dtype_promotion("standard"):
             updates, optimiser_state = trainer.optimiser.update(gradient, optimiser_state, weights)
+            if trainer.schedule is not None and span is not None:
+                progress = span[0] + (span[1] - span[0]) * middle
+                factor = trainer.schedule(jnp.clip(progress, 0, 1))
+                updates = jax.tree.map(lambda a: (factor * a).astype(a.dtype), updates)
             new = (optax.apply_updates(weights, updates), optimiser_state)
         return trees.where(valid.any(), new, carry), losses
 

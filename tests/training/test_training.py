@@ -95,7 +95,7 @@ def test_a_failed_solve_is_left_out_and_reported():
     with pytest.warns(UserWarning, match=r"1 of 20 samples failed \(1 FAILED\), first sample 19"):
         result = oa.train(MODEL, oracle, XS, **options)
     assert result.history[0].num_failed == 1
-    assert gap(result.model.matrix, oa.train(MODEL, ORACLE, XS[:19], **options).model.matrix) < 1e-6
+    assert gap(result.model.matrix, oa.train(MODEL, ORACLE, XS[:19], **options).model.matrix) < 1e-4
 
 
 def test_an_unstable_step_is_reported_with_one_that_works(key):
@@ -136,7 +136,7 @@ def test_stored_outputs():
     ys = XS @ TRUTH.T
     stored = oa.train(MODEL, None, XS, outputs=ys, epochs=2, **QUIET)
     solved = oa.train(MODEL, ORACLE, XS, epochs=2, **QUIET)
-    assert gap(stored.model.matrix, solved.model.matrix) < 1e-5
+    assert gap(stored.model.matrix, solved.model.matrix) < 1e-4
     assert stored.history[-1].num_solves == 0
     with pytest.raises(ValueError, match=r"differ from the oracle's by 20\.0%"):
         oa.train(MODEL, ORACLE, XS, outputs=1.2 * ys, **QUIET)

@@ -1,0 +1,44 @@
+"""What differs between Equinox and Flax NNX models. Flax is never imported here."""
+
+import sys
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+
+from .trees import Frozen
+
+T = TypeVar("T")
+
+
+def _nnx(name: str) -> Any:
+    """A class of Flax NNX for `isinstance`, which matches nothing unless the user has loaded it."""
+    return getattr(sys.modules.get("flax.nnx"), name, ())
+
+
+def inference(model: T) -> T:
+    """A copy with dropout off and batch norms on their running statistics."""
+    is_module = lambda node: isinstance(node, _nnx("Module"))
+
+    def evaluating(node: Any) -> Any:
+        if is_module(node):
+            node = jax.tree.map(lambda leaf: leaf, node)
+            node.eval()
+        return node
+
+    model = eqx.nn.inference_mode(model)
+    return jax.tree.map(evaluating, model, is_leaf=is_module) if _nnx("Module") else model
+
+
+def is_frozen(node: Any) -> bool:
+    """Whether training leaves this part of a model alone, as it does Flax's batch statistics."""
+    is_state = isinstance(node, _nnx("Variable")) and not isinstance(node, _nnx("Param"))
+    return is_state or isinstance(node, Frozen)
+
+
+def check_model(model: Any) -> None:
+    """Raises unless JAX can call this on one sample."""
+    if isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        raise TypeError("`model` is a PyTorch module. Wrap it: `TorchModel(module)`.")
+    if not callable(model):
+        raise TypeError(f"`model` must be callable, but is a {type(model).__name__}.")

@@ -1,0 +1,307 @@
+"""`check_oracle`: tests of a solver's determinism and derivatives, with likely causes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from .. import trees
+from ..batching import as_key, map_samples
+from ..checks import check_positive, check_type
+from ..status import Status
+from .base import AbstractOracle, checked_jvp, checked_solve, checked_vjp
+from .taylor import Remainder, likely_cause, relative_gap
+
+Flat = Float[np.ndarray, " size"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """The outcome of one test.
+
+    Attributes:
+        name: `"solve"`, `"shapes"`, `"determinism"`, `"linearity"`, `"dot product"` or `"taylor"`.
+        passed: `None` if the test does not apply to this oracle.
+        detail: What was measured and, on failure, the likely cause.
+    """
+
+    name: str
+    passed: bool | None
+    detail: str
+
+    def __str__(self) -> str:
+        verdict = {True: "ok", False: "FAILED", None: "skipped"}[self.passed]
+        return f"{self.name:<12} {verdict:<8} {self.detail}"
+
+
+@dataclasses.dataclass(frozen=True)
+class OracleCheck:
+    """What `check_oracle` found. Print it for the full list.
+
+    Attributes:
+        checks: One for each test.
+        num_solves: The solver calls that they took.
+    """
+
+    checks: tuple[Check, ...]
+    num_solves: int
+
+    @property
+    def failures(self) -> tuple[Check, ...]:
+        """The tests that failed."""
+        return tuple(check for check in self.checks if check.passed is False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether none failed."""
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.checks))
+
+
+def check_oracle(
+    oracle: AbstractOracle,
+    x: PyTree,
+    *,
+    key: PRNGKeyArray,
+    tolerance: float | None = None,
+    only: Sequence[str] | None = None,
+    quiet: bool = False,
+) -> OracleCheck:
+    """Tests a solver and its derivatives at one input, and prints what failed and why.
+
+    It takes about 30 solves in float32 and 45 in float64, and as many again for each further leaf
+    of a pytree.
+
+    Args:
+        oracle: The solver.
+        x: One typical input, with no batch axis.
+        key: For the directions.
+        tolerance: The relative error that a derivative may have. The default is 2e-3 in float32
+            and 1e-5 in float64, or 100 times the oracle's `noise` if that is more.
+        only: The names of the tests to run, instead of all.
+        quiet: Whether to print nothing.
+    """
+    check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
+    if tolerance is not None:
+        check_positive("tolerance", tolerance)
+    if unknown := set(only or ()) - {"solve", *TESTS}:
+        raise ValueError(f"`only` names {unknown.pop()!r}, but the tests are {list(TESTS)}.")
+    bench = _Bench(oracle, oracle.accept(x), as_key(key), tolerance)
+    checks = []
+    for name, test in {"solve": _Bench.solves, **TESTS}.items():
+        if only is None or name in ("solve", "shapes", *only):
+            checks.append(Check(name, *test(bench)))
+            if name in ("solve", "shapes") and checks[-1].passed is False:
+                break  # The others need these.
+    report = OracleCheck(tuple(checks), bench.num_solves)
+    if not quiet and not report.ok:
+        print(*report.failures, sep="\n")
+    return report
+
+
+def _flat(tree: PyTree) -> Flat:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=np.float64)
+
+
+def _shaped(flat: Flat, like: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(like)
+    parts = np.split(flat, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    pairs = zip(parts, leaves, strict=True)
+    return structure.unflatten([p.reshape(leaf.shape).astype(leaf.dtype) for p, leaf in pairs])
+
+
+Verdict = tuple[bool | None, str]
+
+
+class _Bench:
+    """One oracle at one input, on flat float64 vectors, with the work that the tests share."""
+
+    def __init__(
+        self, oracle: AbstractOracle, x: PyTree[Array], key: PRNGKeyArray, tolerance: float | None
+    ):
+        self.oracle, self.x, self.num_solves = oracle, x, 1
+        self.solution = checked_solve(oracle, x)
+        self.y = _flat(self.solution.value)
+        self.eps = max(
+            float(np.finfo(a.dtype).eps) for a in jax.tree.leaves((x, self.solution.value))
+        )
+        self.single = self.eps > 1e-10
+        self.tolerance = tolerance or max(2e-3 if self.single else 1e-5, 100 * oracle.noise)
+
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        self.weights = rng.normal(size=(4, self.y.size))
+        # Two directions in each leaf, so that a small leaf is not lost beside a large one.
+        leaves, self.directions = jax.tree.leaves_with_path(x), {}
+        for index, (path, _) in enumerate(leaves):
+            draw = lambda: [_direction(a, rng) * (i == index) for i, (_, a) in enumerate(leaves)]  # noqa: B023
+            self.directions[f"x{jax.tree_util.keystr(path)}"] = np.stack(
+                [_flat(draw()), _flat(draw())]
+            )
+        self.all_directions = sum(self.directions.values(), np.zeros(()))
+
+    @functools.cached_property
+    def pullback(self) -> Callable:
+        self.num_solves += 1
+        return checked_vjp(self.oracle, self.x)[1]
+
+    def backward(self, w: Flat) -> Flat:
+        return _flat(self.pullback(_shaped(w, self.solution.value)).value)
+
+    def forward(self, v: Flat) -> Flat:
+        self.num_solves += 1
+        return _flat(checked_jvp(self.oracle, self.x, _shaped(v, self.x))[1].value)
+
+    def solve_all(self, changes: Float[np.ndarray, "count size"]) -> np.ndarray:
+        points = [_shaped(_flat(self.x) + change, self.x) for change in changes]
+        batch = jax.tree.map(lambda *a: np.stack(a), *points)
+        values = map_samples(checked_solve, self.oracle, batch, chunk_size=4).value
+        self.num_solves += len(points)
+        return np.stack([_flat(trees.take(jax.device_get(values), i)) for i in range(len(points))])
+
+    def claims(self, vs: np.ndarray) -> dict[str, np.ndarray]:
+        """<w, J v> for each v and w, by each kind of derivative that the oracle has."""
+        claims = {}
+        if self.oracle.has_vjp:
+            claims["VJP"] = vs @ self.pulled.T
+        if self.oracle.has_jvp:
+            claims["JVP"] = np.stack([self.forward(v) for v in vs]) @ self.weights.T
+        return claims
+
+    @functools.cached_property
+    def pulled(self) -> np.ndarray:
+        return np.stack([self.backward(w) for w in self.weights])
+
+    def transposed(self, kind: str, vs: np.ndarray) -> np.ndarray | None:
+        """What that claim would be, if the derivative were read as its own transpose."""
+        if vs.shape[1] != self.y.size:
+            return None
+        if kind == "VJP":
+            return np.stack([self.backward(v) for v in vs]) @ self.weights.T
+        return vs @ np.stack([self.forward(w) for w in self.weights]).T
+
+    def solves(self) -> Verdict:
+        status = Status(int(self.solution.status))
+        if status == Status.OK:
+            return True, f"The output has shape {trees.shapes(self.solution.value)}."
+        return False, f"{status.name}. {self.oracle.advice(self.x, status)}".strip()
+
+    def shapes(self) -> Verdict:
+        value, derivatives = self.solution.value, {}
+        if self.oracle.has_vjp:
+            derivatives["VJP"] = self.pullback(_shaped(self.weights[0], value)), self.x
+        if self.oracle.has_jvp:
+            self.num_solves += 1
+            v = _shaped(self.all_directions[0], self.x)
+            derivatives["JVP"] = checked_jvp(self.oracle, self.x, v)[1], value
+        for kind, (derivative, like) in derivatives.items():
+            if (shape := trees.shapes(derivative.value)) != trees.shapes(like):
+                return False, f"The {kind} has shape {shape}, but needs {trees.shapes(like)}."
+            if status := Status(int(derivative.status)):
+                advice = self.oracle.advice(self.x, status)
+                return False, f"The {kind} failed with {status.name}. {advice}".strip()
+        if not derivatives:
+            return None, "It has no derivatives."
+        return True, f"{' and '.join(derivatives)}: finite, and of the right shape."
+
+    def determinism(self) -> Verdict:
+        """The same input again, in a batch, after another."""
+        nothing = np.zeros_like(self.all_directions[0])
+        again = self.solve_all(np.stack([1e-2 * self.all_directions[0], nothing]))[1]
+        gap = relative_gap(again, self.y)
+        if gap <= max(self.tolerance / 4, 10 * self.oracle.noise):
+            return True, f"A second solve differs by {gap:.1e}."
+        return False, (
+            f"A second solve differs by {gap:.1e}. The solver is random, keeps state between "
+            "calls, or mixes the samples of a batch. If this is its tolerance, give it as `noise`."
+        )
+
+    def linearity(self) -> Verdict:
+        maps = {}
+        if self.oracle.has_vjp:
+            maps["VJP"] = self.backward, self.weights[:2]
+        if self.oracle.has_jvp:
+            maps["JVP"] = self.forward, self.all_directions
+        worst = 0.0
+        for kind, (apply, (a, b)) in maps.items():
+            first = apply(a)
+            gaps = {
+                "is not additive. It may overwrite its arguments, or swap them.": (
+                    relative_gap(apply(2 * a - 3 * b), 2 * first - 3 * apply(b))
+                ),
+                "changes when its vector is scaled by 1e-10. It may use an absolute tolerance.": (
+                    relative_gap(1e10 * apply(1e-10 * a), first)
+                ),
+                "of zero is not zero. It may divide by the vector's norm.": (
+                    float(np.any(apply(0 * a) != 0))
+                ),
+            }
+            for cause, gap in gaps.items():
+                if not gap <= self.tolerance:
+                    return False, f"The {kind} {cause} The relative gap is {gap:.1e}."
+            worst = max(worst, *gaps.values())
+        return (True, f"Within {worst:.1e}.") if maps else (None, "It has no derivatives.")
+
+    def dot_product(self) -> Verdict:
+        if not (self.oracle.has_vjp and self.oracle.has_jvp):
+            return None, "It needs both a VJP and a JVP."
+        claims = self.claims(self.all_directions)
+        gap = relative_gap(claims["VJP"], claims["JVP"])
+        detail = f"<J^T w, v> and <w, J v> differ by {gap:.1e}."
+        if gap <= self.tolerance:
+            return True, detail
+        cause = likely_cause(
+            claims["VJP"], claims["JVP"], self.transposed("VJP", self.all_directions)
+        )
+        return False, f"{detail} Against the JVP, the VJP {cause}"
+
+    def taylor(self) -> Verdict:
+        if not self.oracle.exact_derivatives or self.oracle.detaches:
+            return None, "Its derivatives are borrowed or detached, so they are not meant to match."
+        steps = 0.05 / 4.0 ** np.arange(6 if self.single else 10)
+        details = []
+        for leaf, vs in self.directions.items():
+            changes = np.einsum("s,h,vn->shvn", [1, -1], steps, vs)
+            rises = (self.solve_all(changes.reshape(-1, vs.shape[1])) - self.y) @ self.weights.T
+            ahead, behind = rises.reshape(*changes.shape[:3], -1)
+            rounding = self.eps * np.linalg.norm(self.y) * np.sqrt(ahead[0].size)
+            remainder = Remainder(steps, ahead, behind, rounding)
+            if not remainder.settled:
+                return False, (
+                    f"Finite differences in {leaf} do not settle at any step from {steps[-1]:.0e} "
+                    f"to {steps[0]} of it. The solver is noisy, jumps or fails near this input."
+                )
+            for kind, claim in self.claims(vs).items():
+                gap, order = remainder.gap(claim), remainder.order(claim)
+                details.append(f"{kind} in {leaf}: {order}, off by {gap:.1e}.")
+                if not remainder.accepts(claim, self.tolerance):
+                    cause = likely_cause(claim, remainder.slope, self.transposed(kind, vs))
+                    return False, f"{details[-1]} The remainder should be of order 2. It {cause}"
+        return True, " ".join(details) or "Finite differences settle."
+
+
+def _direction(leaf: Array, rng: np.random.Generator) -> np.ndarray:
+    """A rough random change in proportion to each entry, so that signs and mixed units hold."""
+    size = np.abs(np.asarray(leaf, np.float64))
+    typical = np.median(size[size > 0]) if size.any() else 1.0
+    noise = rng.uniform(-1, 1, leaf.shape) + rng.choice([-0.5, 0.5])
+    for axis, n in enumerate(leaf.shape):  # Solvers damp noise, so add a long wave.
+        wave = np.sin(2 * np.pi * (np.arange(n) / n + rng.uniform()))
+        noise = noise + np.expand_dims(wave, tuple(a for a in range(leaf.ndim) if a != axis))
+    return noise * np.where(size > 0, size, typical) / (1 + leaf.ndim)
+
+
+TESTS: dict[str, Callable[[_Bench], Verdict]] = {
+    "shapes": _Bench.shapes,
+    "determinism": _Bench.determinism,
+    "linearity": _Bench.linearity,
+    "dot product": _Bench.dot_product,
+    "taylor": _Bench.taylor,
+}
