@@ -7,13 +7,24 @@ theme:
 
 nav:
   - index.md
-  - problems.md
+  - ideas.md
+  - How to:
+      - audit.md
+      - cli.md
+      - solvers.md
+      - equations.md
+      - models.md
+      - data.md
+      - attacks.md
+      - metrics.md
+      - training.md
+      - devices.md
   - oracles.md
-  - equations.md
-  - models.md
-  - attacks.md
-  - training.md
+  - problems.md
+  - limits.md
   - performance.md
+  - paper.md
+  - symbols.md
   - reference.md
   - contributing.md
 

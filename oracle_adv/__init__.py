@@ -19,6 +19,7 @@ from .attacks.result import AttackHistory, AttackResult
 from .attacks.rules import AbstractRule, Add, Probe, Replace
 from .attacks.stateful_rules import Accumulate, Adam, OptaxRule
 from .attacks.verify import Verification, verify
+from .data.dataset import Dataset, load_dataset
 from .error import ErrorOperator, Evaluation
 from .fields.power import fourier_quantiles, power_spectrum
 from .fields.sampler import random_field
@@ -71,7 +72,18 @@ from .problems.burgers import burgers_problem
 from .problems.darcy import darcy_problem
 from .problems.navier_stokes import navier_stokes_problem
 from .problems.problem import Problem
+from .report.auditing import audit
+from .report.cases import plot_worst_cases
+from .report.curves import (
+    plot_attack_progress,
+    plot_budget,
+    plot_metrics,
+    plot_spectra,
+    plot_training,
+)
 from .report.experiment import run_experiment
+from .report.findings import ModelAudit
+from .report.result import Audit
 from .resampling import resample
 from .status import Solution, Status
 from .stored import DatasetCheck, check_dataset
@@ -107,6 +119,7 @@ __all__ = [
     "AttackHistory",
     "AttackResult",
     "Attacked",
+    "Audit",
     "BandLimitedBall",
     "BorrowedGradient",
     "BudgetSweep",
@@ -114,6 +127,7 @@ __all__ = [
     "Check",
     "CrossAttack",
     "Darcy",
+    "Dataset",
     "DatasetCheck",
     "DeepONet",
     "Discrepancy",
@@ -138,6 +152,7 @@ __all__ = [
     "LaplacianSpectrum",
     "LpBall",
     "MaternSpectrum",
+    "ModelAudit",
     "ModelChange",
     "NavierStokes",
     "NearestTarget",
@@ -176,6 +191,7 @@ __all__ = [
     "agreement",
     "attack",
     "attacked_batches",
+    "audit",
     "boundary_arc",
     "boundary_gain",
     "budget_sweep",
@@ -192,12 +208,19 @@ __all__ = [
     "jacobian_error",
     "label",
     "linear_decay",
+    "load_dataset",
     "load_model",
     "log_abs_centred",
     "navier_stokes_problem",
     "normalised",
     "operator_norm",
     "paired_tests",
+    "plot_attack_progress",
+    "plot_budget",
+    "plot_metrics",
+    "plot_spectra",
+    "plot_training",
+    "plot_worst_cases",
     "power_law_fit",
     "power_spectrum",
     "random_field",

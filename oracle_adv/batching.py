@@ -9,9 +9,11 @@ import jax
 import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree
 
 from . import trees
+from .devices import Devices, as_mesh, count, on_shards
 
 T = TypeVar("T")
 
@@ -93,27 +95,33 @@ def default_chunk_size(xs: PyTree[Array]) -> int:
 
 
 def map_samples(
-    fn: Callable[..., T], shared: Any, xs: PyTree[Array], *rest: PyTree, chunk_size: int | None
+    fn: Callable[..., T],
+    shared: Any,
+    xs: PyTree[Array],
+    *rest: PyTree,
+    chunk_size: int | None,
+    devices: Devices = None,
 ) -> T:
     """Computes `fn(shared, x, *rest)` for each sample.
 
-    The last chunk is padded with NaN inputs, which every oracle skips.
+    Each device takes one chunk at a time. The last is padded with NaN, which every oracle skips.
     """
     size = batch_size(xs, "xs")
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"`chunk_size` must be at least 1, but is {chunk_size}.")
     traced = trees.is_traced((shared, xs, rest))
-    fewest = _prepare(shared, xs)
+    mesh, fewest = as_mesh(devices), _prepare(shared, xs)
+    share = -(-size // count(mesh))
     chunk = chunk_size or max(default_chunk_size(xs), min(fewest, size))
-    chunk = min(chunk, size) if traced else chunk
+    fit = share if traced else 1 << (share - 1).bit_length()
+    chunk = count(mesh) * (min(chunk, fit) if traced or (mesh and not chunk_size) else chunk)
     chunks = _split((xs, rest), chunk)
     if traced:
-        results = jax.lax.map(lambda part: _map_chunk(fn, shared, part), chunks)
+        results = jax.lax.map(lambda part: _map_chunk(fn, shared, part, mesh), chunks)
         return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], results)
-    count = -(-size // chunk)
-    parts = [_map_chunk(fn, shared, _select(chunks, np.int32(i))) for i in range(count)]
-    # NumPy joins any number of parts without compiling.
-    return jax.tree.map(lambda *a: jax.device_put(np.concatenate(a)[:size]), *parts)
+    select = lambda index: _select(chunks, np.int32(index))
+    parts = [_map_chunk(fn, shared, select(i), mesh) for i in range(-(-size // chunk))]
+    return jax.device_put(trees.take(trees.concatenate(parts), slice(size)))
 
 
 def _prepare(shared: Any, xs: PyTree[Array]) -> int:
@@ -135,9 +143,12 @@ def _split(batch: tuple[PyTree, PyTree], chunk: int) -> tuple[PyTree, PyTree]:
 
 
 @eqx.filter_jit
-def _map_chunk(fn: Callable[..., T], shared: Any, chunk: tuple[PyTree, PyTree]) -> T:
+def _map_chunk(
+    fn: Callable[..., T], shared: Any, chunk: tuple[PyTree, PyTree], mesh: Mesh | None
+) -> T:
     try:
-        return jax.vmap(lambda x, rest: fn(shared, x, *rest))(*chunk)
+        each = lambda shared, *rows: jax.vmap(lambda x, rest: fn(shared, x, *rest))(*rows)
+        return on_shards(each, mesh, shared, *chunk)
     except (IndexError, TypeError, ValueError) as error:
         if any(leaf.ndim > 1 for leaf in jax.tree.leaves(chunk[0])):
             raise

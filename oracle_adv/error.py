@@ -62,6 +62,11 @@ class Evaluation(eqx.Module):
         """The 2-norm of the residual."""
         return norm(self.residual)
 
+    @property
+    def target_norm(self) -> Float[Array, ""]:
+        """The 2-norm of target / scale."""
+        return norm(scaled(self.target, self.scale))
+
 
 class Gradient(eqx.Module):
     """A pullback through the error operator, as far as the model and the oracle can supply it.

@@ -1,9 +1,12 @@
-"""Writing a file so that a crash never leaves half of one."""
+"""Writing files so that nothing is lost, and a crash never leaves half of one."""
 
 import glob
+import json
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -24,3 +27,22 @@ def remove_partial(path: Path) -> None:
     """Deletes what writes of this file left behind when their process was killed."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         partial.unlink(missing_ok=True)
+
+
+def claim_folder(folder: Path, names: Iterable[str], overwrite: bool) -> None:
+    """Fails now, and not after minutes of work, if these files cannot or must not be written."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, but the results need a folder.")
+    if not overwrite and (old := [name for name in names if (folder / name).exists()]):
+        raise FileExistsError(
+            f"{folder} already holds {old[0]}. Choose another folder, or ask to overwrite it."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"{folder} is not writable.")
+
+
+def write_json(path: Path, record: Any) -> None:
+    """Writes strict JSON, in which a number that is not finite is `null`."""
+    strict = json.loads(json.dumps(record), parse_constant=lambda _: None)
+    write_atomically(path, json.dumps(strict, indent=1).encode())

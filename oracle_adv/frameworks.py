@@ -1,4 +1,4 @@
-"""What differs between Equinox and Flax NNX models. Flax is never imported here."""
+"""What differs between Equinox, Flax NNX and PyTorch models. It imports neither of the last two."""
 
 import sys
 from typing import Any, TypeVar
@@ -36,9 +36,14 @@ def is_frozen(node: Any) -> bool:
     return is_state or isinstance(node, Frozen)
 
 
+def is_torch(model: Any) -> bool:
+    """Whether this is a PyTorch module."""
+    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
 def check_model(model: Any) -> None:
     """Raises unless JAX can call this on one sample."""
-    if isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if is_torch(model):
         raise TypeError("`model` is a PyTorch module. Wrap it: `TorchModel(module)`.")
     if not callable(model):
         raise TypeError(f"`model` must be callable, but is a {type(model).__name__}.")

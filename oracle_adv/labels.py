@@ -6,6 +6,7 @@ from jaxtyping import Array, Int, PyTree
 from . import trees
 from .batching import as_batch, map_samples
 from .checks import check_type
+from .devices import Devices
 from .oracles.base import AbstractOracle, checked_solve
 from .status import PerSample, Status
 
@@ -24,16 +25,21 @@ class Labelled(PerSample):
     status: Int[Array, " *batch"]
 
 
-def label(oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None) -> Labelled:
+def label(
+    oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None, devices: Devices = None
+) -> Labelled:
     """Solves every input of a batch.
 
     Args:
         oracle: The solver.
         xs: Inputs, with the batch on the leading axis.
         chunk_size: How many samples to solve at once. Memory follows this, not the batch.
+        devices: To share the samples between, such as `jax.devices()`.
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
-    return map_samples(label_one, oracle, as_batch(xs, "xs"), chunk_size=chunk_size)
+    return map_samples(
+        label_one, oracle, as_batch(xs, "xs"), chunk_size=chunk_size, devices=devices
+    )
 
 
 def label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:

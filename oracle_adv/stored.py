@@ -95,7 +95,7 @@ def _likely_cause(oracle: AbstractOracle, inputs: PyTree, ours: PyTree, theirs: 
     if np.linalg.norm(b - factor * a) < 0.1 * np.linalg.norm(b - a):
         return f"They are close to {factor:.3g} times the oracle's: check units and source terms."
     if grid and grid.periodic and np.allclose(theirs[..., 0], theirs[..., -1], 1e-6, 1e-12):
-        return "Their grid stores both end points: load them with `endpoint=True`."
+        return "Their grid stores both end points: load them with `drop_endpoint=True`."
     if grid and not grid.periodic and not np.any(ours[..., -1]):
         edge = np.abs(theirs[..., -1]).max() / (np.abs(theirs).max() or 1)
         if edge > 0.01:

@@ -1,6 +1,7 @@
 """Small operations on pytrees of arrays."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -69,6 +70,11 @@ def take(tree: T, index: Any) -> T:
 def put(tree: T, index: Any, values: T) -> None:
     """Writes into the leading axis of every leaf, which must be a NumPy array."""
     jax.tree.map(lambda leaf, new: leaf.__setitem__(index, new), tree, values)
+
+
+def concatenate(batches: Sequence[T]) -> T:
+    """Joins batches on the host, where any number of them takes no compilation."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
 
 
 def add(*terms: T) -> T:

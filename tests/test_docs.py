@@ -42,7 +42,7 @@ def test_the_readme_example_finds_errors_and_removes_them(tmp_path):
 
 def test_the_reference_has_every_public_name():
     documented = re.findall(
-        r"^::: oracle_adv\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M
+        r"^::: oracle_adv\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M
     )
     assert sorted(documented) == sorted(oa.__all__)
 

@@ -7,6 +7,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..batching import as_batch, as_batch_like, batch_size, map_samples, sample_keys
 from ..checks import check_count, check_type
+from ..devices import Devices
 from ..error import ErrorOperator
 from ..oracles.base import AbstractOracle
 from .adaptive import Adaptive
@@ -37,6 +38,7 @@ def attack(
     output_scale: PyTree = None,
     history: bool = False,
     chunk_size: int | None = None,
+    devices: Devices = None,
 ) -> AttackResult:
     """Finds, near each input, where the model and the oracle disagree most.
 
@@ -60,6 +62,7 @@ def attack(
         history: Whether to record the path of the search. If the objective calls no solver, this
             costs one solve a step afterwards, outside `max_solves`.
         chunk_size: How many samples to search at once. Memory follows this, not the batch.
+        devices: To share the samples between, such as `jax.devices()`.
     """
     xs = as_batch(xs, "xs")
     radii = sample_radii(constraint, xs)
@@ -76,7 +79,9 @@ def attack(
         history=history,
     )
     shared = (search, without_radius(constraint))
-    return map_samples(_attack_one, shared, xs, radii, keys, init, chunk_size=chunk_size)
+    return map_samples(
+        _attack_one, shared, xs, radii, keys, init, chunk_size=chunk_size, devices=devices
+    )
 
 
 def _attack_one(

@@ -35,6 +35,8 @@ class AttackResult(PerSample):
         predictions: The model's outputs for them.
         error: The 2-norm of F - G at the attacked input, whatever the objective was.
         clean_error: The same at the clean input.
+        target_norm: The 2-norm of the label, over `output_scale`, to make errors relative.
+        clean_target_norm: The same at the clean input.
         objective: The objective at the attacked input.
         status: A [`Status`][oracle_adv.Status] code. `ok` is true where the error is valid and
             the search had a gradient.
@@ -50,6 +52,8 @@ class AttackResult(PerSample):
     predictions: PyTree[Array]
     error: Float[Array, " batch"]
     clean_error: Float[Array, " batch"]
+    target_norm: Float[Array, " batch"]
+    clean_target_norm: Float[Array, " batch"]
     objective: Float[Array, " batch"]
     status: Int[Array, " batch"]
     num_solves: Int[Array, " batch"]

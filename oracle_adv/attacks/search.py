@@ -43,6 +43,7 @@ class _Record(eqx.Module):
     z: Vector | None
     value: Scalar
     error: Scalar | None
+    target_norm: Scalar | None
     status: Int[Array, ""]
     active: Bool[Array, ""]
 
@@ -75,7 +76,7 @@ class Search(eqx.Module):
         loop, records = jax.lax.scan(step, start, (keys, is_clean))
         kept, records = self._finish(region, reference, loop, records)
 
-        clean_error = records.error[0] if clean is None else clean.error  # pyright: ignore
+        start = trees.take(records, 0) if clean is None else clean
         status = first_failure(
             require(region.valid, Status.INVALID_INPUT),
             kept.evaluation.status if clean is None else clean.status,
@@ -93,7 +94,9 @@ class Search(eqx.Module):
             labels=result.target,
             predictions=result.prediction,
             error=result.error,
-            clean_error=clean_error,
+            clean_error=start.error,  # pyright: ignore
+            target_norm=result.target_norm,
+            clean_target_norm=start.target_norm,  # pyright: ignore
             objective=kept.value,
             status=status,
             num_solves=solves + count(separate_clean & region.valid),
@@ -162,9 +165,10 @@ class Search(eqx.Module):
         return (new.evaluation.status == 0) & better
 
     def _record(self, candidate: _Candidate, status: Array, active: Array) -> _Record:
-        error = candidate.evaluation.error if self.landscape.sees_truth else None
+        seen = candidate.evaluation
+        sizes = (seen.error, seen.target_norm) if self.landscape.sees_truth else (None, None)
         z = candidate.z if self.history else None
-        return _Record(z, candidate.value, error, status, active)
+        return _Record(z, candidate.value, *sizes, status, active)
 
     def _finish(
         self, region: Region, reference: Evaluation | None, loop: _Loop, records: _Record

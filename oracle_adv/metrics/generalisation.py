@@ -6,9 +6,10 @@ import jax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..batching import as_batch, map_samples
-from ..error import ErrorOperator, Evaluation, scaled
+from ..devices import Devices
+from ..error import ErrorOperator, Evaluation
 from ..labels import Labelled
-from ..norms import norm, relative
+from ..norms import relative
 from ..oracles.base import AbstractOracle
 from ..status import PerSample, Solution
 
@@ -22,6 +23,7 @@ class GeneralisationError(PerSample):
         rmse: Its root.
         relative: The 2-norm over the target's. For an all-zero target, the 2-norm itself.
         zero_target: Whether the target is all zero.
+        target_norm: The 2-norm of the target.
         status: A [`Status`][oracle_adv.Status] code.
     """
 
@@ -30,6 +32,7 @@ class GeneralisationError(PerSample):
     rmse: Float[Array, " batch"]
     relative: Float[Array, " batch"]
     zero_target: Bool[Array, " batch"]
+    target_norm: Float[Array, " batch"]
     status: Int[Array, " batch"]
 
 
@@ -40,6 +43,7 @@ def generalisation_error(
     *,
     output_scale: PyTree = None,
     chunk_size: int | None = None,
+    devices: Devices = None,
 ) -> GeneralisationError:
     """Compares the model with the oracle on a batch.
 
@@ -50,12 +54,15 @@ def generalisation_error(
             [`label`][oracle_adv.label] made of them, which are not solved again.
         output_scale: Divides F - G and the target, for outputs of mixed units.
         chunk_size: How many samples to evaluate at once.
+        devices: To share the samples between, such as `jax.devices()`.
     """
     error = ErrorOperator(model, oracle, output_scale)
     if isinstance(xs, Labelled):
         targets = Solution(xs.labels, xs.status)
-        return map_samples(_at_pair, error, xs.model_inputs, targets, chunk_size=chunk_size)
-    return map_samples(_at_input, error, as_batch(xs, "xs"), chunk_size=chunk_size)
+        return map_samples(
+            _at_pair, error, xs.model_inputs, targets, chunk_size=chunk_size, devices=devices
+        )
+    return map_samples(_at_input, error, as_batch(xs, "xs"), chunk_size=chunk_size, devices=devices)
 
 
 def _at_input(error: ErrorOperator, x: PyTree[Array]) -> GeneralisationError:
@@ -67,8 +74,8 @@ def _at_pair(error: ErrorOperator, x: PyTree[Array], target: Solution) -> Genera
 
 
 def _measure(evaluation: Evaluation) -> GeneralisationError:
-    size, target = evaluation.error, norm(scaled(evaluation.target, evaluation.scale))
+    size, target = evaluation.error, evaluation.target_norm
     rmse = size / sum(leaf.size for leaf in jax.tree.leaves(evaluation.target)) ** 0.5
     return GeneralisationError(
-        size, rmse**2, rmse, relative(size, target), target == 0, evaluation.status
+        size, rmse**2, rmse, relative(size, target), target == 0, target, evaluation.status
     )

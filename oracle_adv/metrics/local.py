@@ -11,6 +11,7 @@ from .. import trees
 from ..attacks.gradients import GradientKind
 from ..batching import as_batch, batch_size, default_chunk_size, map_samples, sample_keys
 from ..checks import check_count, check_type
+from ..devices import Devices
 from ..norms import norm, normalise
 from ..oracles.base import AbstractOracle
 from ..status import PerSample, Status, require
@@ -74,6 +75,7 @@ def jacobian_error(
     output_scale: PyTree = None,
     directions: int = 256,
     chunk_size: int | None = None,
+    devices: Devices = None,
 ) -> JacobianError:
     """How fast the error can grow from each input. It costs one solve and one VJP a sample.
 
@@ -86,9 +88,12 @@ def jacobian_error(
         directions: Without a VJP, the most directions to probe, smoothest first. Each costs a
             JVP, or two solves.
         chunk_size: How many samples to measure at once.
+        devices: To share the samples between, such as `jax.devices()`.
     """
     fn = Differentiated(model, oracle, "error", (input_scale, output_scale), directions)
-    return map_samples(_jacobian_error, fn, as_batch(xs, "xs"), chunk_size=chunk_size)
+    return map_samples(
+        _jacobian_error, fn, as_batch(xs, "xs"), chunk_size=chunk_size, devices=devices
+    )
 
 
 def _jacobian_error(fn: Differentiated, x: PyTree[Array]) -> JacobianError:
@@ -114,6 +119,7 @@ def singular_triplets(
     output_scale: PyTree = None,
     directions: int = 256,
     chunk_size: int | None = None,
+    devices: Devices = None,
 ) -> SingularTriplets:
     """The k largest singular values of a Jacobian at each input, with their vectors.
 
@@ -131,6 +137,7 @@ def singular_triplets(
         output_scale: Likewise.
         directions: Likewise.
         chunk_size: How many samples to measure at once.
+        devices: To share the samples between, such as `jax.devices()`.
     """
     check_count("k", k)
     method = Lanczos() if method is None else method
@@ -139,7 +146,7 @@ def singular_triplets(
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
     chunk_size = max(1, default_chunk_size(xs) // k) if chunk_size is None else chunk_size
-    return map_samples(_triplets, (fn, method, k), xs, keys, chunk_size=chunk_size)
+    return map_samples(_triplets, (fn, method, k), xs, keys, chunk_size=chunk_size, devices=devices)
 
 
 def _triplets(

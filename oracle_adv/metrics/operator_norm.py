@@ -14,6 +14,7 @@ from ..attacks.gradients import GradientKind
 from ..attacks.projections import steepest_direction
 from ..batching import as_batch, batch_size, map_samples, sample_keys
 from ..checks import check_count, check_exponent
+from ..devices import Devices
 from ..norms import norm
 from ..oracles.base import AbstractOracle
 from ..status import PerSample
@@ -77,6 +78,7 @@ def operator_norm(
     input_scale: PyTree = None,
     output_scale: PyTree = None,
     chunk_size: int | None = None,
+    devices: Devices = None,
 ) -> OperatorNorm:
     """The p-to-q norm of a Jacobian at each input.
 
@@ -96,6 +98,7 @@ def operator_norm(
         input_scale: As in [`jacobian_error`][oracle_adv.jacobian_error].
         output_scale: Likewise.
         chunk_size: How many samples to measure at once.
+        devices: To share the samples between, such as `jax.devices()`.
     """
     check_exponent("p", p)
     check_exponent("q", q)
@@ -110,11 +113,12 @@ def operator_norm(
             output_scale=output_scale,
             directions=max_products,
             chunk_size=chunk_size,
+            devices=devices,
         )
     fn = Differentiated(model, oracle, of, (input_scale, output_scale), max_products)
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
-    return map_samples(_measure, (fn, p, q), xs, keys, chunk_size=chunk_size)
+    return map_samples(_measure, (fn, p, q), xs, keys, chunk_size=chunk_size, devices=devices)
 
 
 def _dual(p: float) -> float:

@@ -42,7 +42,7 @@ class SuiteError:
 
 
 def suite_error(
-    model: Callable, oracle: AbstractOracle, sets: Mapping[str, PyTree | Labelled]
+    model: Callable, oracle: AbstractOracle, sets: Mapping[str, PyTree | Labelled], **options: Any
 ) -> SuiteError:
     """Compares the model with the oracle on each named set.
 
@@ -51,10 +51,13 @@ def suite_error(
         oracle: The solver.
         sets: Batches of inputs, as from `Problem.suite`. To judge several models on one set of
             solves, pass each batch through [`label`][oracle_adv.label] first.
+        **options: The keywords of [`generalisation_error`][oracle_adv.generalisation_error].
     """
     if not isinstance(sets, Mapping) or not sets:
         raise ValueError("`sets` must be a mapping from names to batches, with at least one.")
-    return SuiteError({name: generalisation_error(model, oracle, xs) for name, xs in sets.items()})
+    return SuiteError(
+        {name: generalisation_error(model, oracle, xs, **options) for name, xs in sets.items()}
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -333,11 +333,16 @@ def _call_tangent(primals: tuple[PyTree], tangents: tuple[PyTree], *, oracle: Ab
     (x,), (v,) = primals, tangents
     solution, pullback = checked_vjp(oracle, x)
     zeros = lambda tree: jax.tree.map(jnp.zeros_like, tree)
+    v = eqx.combine(v, zeros(x))
+    nothing = 0 * trees.flatten(v)[0]  # JAX transposes only what depends on the tangent.
+    blank = jax.tree.map(
+        lambda y: jnp.broadcast_to(nothing.astype(y.dtype), y.shape), solution.value
+    )
     # This is JAX's one public way to name both a linear map and its transpose. It needs a square
     # map, so both act on pairs of an input and an output.
     _, tangent = jax.lax.custom_linear_solve(
         lambda pair: pair,
-        (eqx.combine(v, zeros(x)), zeros(solution.value)),
+        (v, blank),
         solve=lambda _, pair: (zeros(x), checked_jvp(oracle, x, pair[0])[1].value),
         transpose_solve=lambda _, pair: (pullback(pair[1]).value, zeros(solution.value)),
     )

@@ -200,7 +200,10 @@ class _Bench:
         if self.oracle.has_jvp:
             self.num_solves += 1
             v = _shaped(self.all_directions[0], self.x)
-            derivatives["JVP"] = checked_jvp(self.oracle, self.x, v)[1], value
+            try:
+                derivatives["JVP"] = checked_jvp(self.oracle, self.x, v)[1], value
+            except TypeError as error:
+                return False, f"It claims a JVP, but has none: pass `jvp=False`. JAX says: {error}"
         for kind, (derivative, like) in derivatives.items():
             if (shape := trees.shapes(derivative.value)) != trees.shapes(like):
                 return False, f"The {kind} has shape {shape}, but needs {trees.shapes(like)}."

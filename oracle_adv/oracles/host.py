@@ -3,9 +3,11 @@
 import collections
 import functools
 import hashlib
+import inspect
 import logging
 import math
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -205,8 +207,7 @@ class Host:
         self.logged += 1
         if self.logged <= _MOST_LOGGED:
             more = " Further failures are not logged." * (self.logged == _MOST_LOGGED)
-            trace = error if self.logged == 1 else None
-            _LOG.warning("%s%s%s", self._locate(x), message, more, exc_info=trace)
+            _LOG.warning("%s%s%s", self._locate(x), message, more)
 
     def _locate(self, x: PyTree) -> str:
         if self.known is None or trees.shapes(trees.take(self.known, 0)) != trees.shapes(x):
@@ -233,4 +234,7 @@ def _digest(x: PyTree) -> bytes:
 def _describe(error: Exception) -> str:
     printed = getattr(error, "stderr", None) or ""  # Of a program that `subprocess.run` started.
     printed = printed.decode(errors="replace") if isinstance(printed, bytes) else printed
-    return f"{type(error).__name__}: {error} {printed[-500:]}".strip()
+    ours = (__file__, inspect.getfile(Future))
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename not in ours]
+    where = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{where} {printed[-500:]}".strip()

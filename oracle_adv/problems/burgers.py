@@ -39,5 +39,5 @@ def burgers_problem(size: Size = "reduced") -> Problem:
         num_test=150 if paper else 64,
         num_attacked=50 if paper else 32,
         base_epochs=100 if paper else 60,
-        hardening_epochs=100 if paper else 60,
+        hardening_epochs=100 if paper else 40,
     )

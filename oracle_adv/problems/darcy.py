@@ -41,5 +41,5 @@ def darcy_problem(size: Size = "reduced") -> Problem:
         num_test=300 if paper else 64,
         num_attacked=50 if paper else 32,
         base_epochs=100 if paper else 80,
-        hardening_epochs=100 if paper else 80,
+        hardening_epochs=100 if paper else 50,
     )

@@ -45,6 +45,6 @@ def navier_stokes_problem(size: Size = "reduced") -> Problem:
         num_test=50 if paper else 32,
         num_attacked=20 if paper else 16,
         base_epochs=50 if paper else 40,
-        hardening_epochs=20 if paper else 25,
+        hardening_epochs=20 if paper else 15,
         batch_size=4,
     )

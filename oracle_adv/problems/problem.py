@@ -1,19 +1,23 @@
 """A benchmark problem as one bundle."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
+import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..attacks.constraints import AbstractConstraint
 from ..batching import sample_keys
 from ..checks import check_count
-from ..labels import Labelled
+from ..labels import Labelled, describe_failures, label
 from ..oracles.base import AbstractOracle
+from ..training.history import TrainResult
+from ..training.loop import train
 
 Size = Literal["reduced", "paper"]
 Sampler = Callable[[PRNGKeyArray], Float[Array, " *shape"]]
@@ -79,6 +83,33 @@ class Problem:
             title: _draw(sampler, sample_keys(key(title), count))
             for title, sampler in suites[name].items()
         }
+
+    def train_base(self, xs: Array, *, key: PRNGKeyArray, **options: Any) -> TrainResult:
+        """Solves the inputs and trains a new model on them as the paper does: AdamW, cosine decay.
+
+        Args:
+            xs: The training inputs.
+            key: For the weights and the order of the samples.
+            **options: More keywords of [`train`][oracle_adv.train], such as `directory`.
+        """
+        data = label(self.oracle, xs)
+        if not data.ok.all():
+            raise RuntimeError(
+                f"Making the data: {describe_failures(self.oracle, xs, data.status)}"
+            )
+        updates = self.base_epochs * math.ceil(len(xs) / self.batch_size)
+        warm_up = min(updates // 20, 100)
+        rate = optax.warmup_cosine_decay_schedule(0, self.learning_rate, warm_up, updates)
+        *_, model_key, order_key = jax.random.split(key, 9)
+        return train(
+            *(self.make_model(model_key, data), None, data.model_inputs),
+            outputs=data.labels,
+            key=order_key,
+            epochs=self.base_epochs,
+            batch_size=self.batch_size,
+            optimiser=optax.adamw(rate, weight_decay=1e-4),
+            **options,
+        )
 
 
 @eqx.filter_jit

@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ..attacks.constraints import AbstractConstraint
 from ..batching import as_key
 from ..checks import check_count, check_positive, check_type
+from ..devices import Devices, as_mesh
 from ..oracles.base import AbstractOracle
 from ..progress import progress_bar
 from ..stored import as_outputs
@@ -25,6 +26,8 @@ from .run import Evaluate, Run
 from .settings import behaviour, describe
 from .sources import AbstractSource, Reuse
 from .step import Trainer
+
+LEARNING_RATE = 4e-3
 
 
 def train(
@@ -41,7 +44,7 @@ def train(
     source: AbstractSource | None = None,
     replay: int | None = None,
     loss: Callable | None = None,
-    learning_rate: float = 4e-3,
+    learning_rate: float = LEARNING_RATE,
     optimiser: optax.GradientTransformation | None = None,
     schedule: Callable | None = None,
     batch_size: int = 16,
@@ -50,6 +53,7 @@ def train(
     evaluate: Evaluate | None = None,
     evaluate_every: int = 1,
     directory: str | os.PathLike | None = None,
+    devices: Devices = None,
     progress: bool | str = True,
 ) -> TrainResult:
     """Trains a model: on the clean inputs, or, given a constraint, on attacked ones.
@@ -85,6 +89,7 @@ def train(
         evaluate_every: The epochs between its calls. It also sees the final model.
         directory: Where to keep a checkpoint. The same call then resumes a run that was killed,
             and returns at once for one that has finished.
+        devices: To share the solves and each update between, such as `jax.devices()`.
         progress: Whether to show a progress bar on a terminal, or its title.
     """
     start = time.perf_counter()
@@ -137,7 +142,7 @@ def train(
         }
         checkpoint.require({k: v for item in settings.items() for k, v in describe(*item)})
     resuming = checkpoint is not None and checkpoint.exists
-    solves = pool.label(1 if resuming and outputs is None else needed, outputs)
+    solves = pool.label(1 if resuming and outputs is None else needed, outputs, devices)
     first = pool.clean
     if checkpoint and resuming:
         pool.clean = checkpoint.load_rows("clean", first)
@@ -148,6 +153,7 @@ def train(
         RelativeLoss(0.1 * pool.typical_target) if loss is None else loss,
         *(batch_size, trainable),
         schedule=linear_decay if optimiser is None and schedule is None else schedule,
+        devices=as_mesh(devices),
     )
     state = trainer.init(model)
     pool.start(trainer, replay)
@@ -157,6 +163,7 @@ def train(
         checkpoint.require(behaviour(trainer, model, first, own_optimiser=optimiser is not None))
         (run.resume if resuming else run.save)(checkpoint)
 
+    run.start()
     title = progress if isinstance(progress, str) else "Training"
     with progress_bar(title, show=bool(progress)) as show:
         while (limit := budget.reached(run.spent)) is None:
@@ -171,4 +178,4 @@ def train(
         raise ValueError(
             f"`max_solves={max_solves}` is too few: checking `outputs` takes {solves}."
         )
-    return TrainResult(run.state.model, tuple(run.history), limit)
+    return TrainResult(run.model, tuple(run.history), limit)

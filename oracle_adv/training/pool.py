@@ -9,6 +9,7 @@ from jaxtyping import Int, PRNGKeyArray, PyTree
 from .. import trees
 from ..attacks.constraints import AbstractConstraint, sample_radii
 from ..batching import as_batch, batch_size
+from ..devices import Devices
 from ..labels import Labelled, describe_failures, label
 from ..norms import norm
 from ..oracles.base import AbstractOracle
@@ -45,12 +46,12 @@ class Pool:
             "memory": None,
         }
 
-    def label(self, count: int, outputs: PyTree = None) -> int:
+    def label(self, count: int, outputs: PyTree = None, devices: Devices = None) -> int:
         """Makes `clean` from the first inputs, and gives the solves that it took."""
         xs = trees.take(self.inputs, slice(count))
         if outputs is None:
             assert self.oracle is not None
-            pairs, solves = label(self.oracle, xs), min(count, self.size)
+            pairs, solves = label(self.oracle, xs, devices=devices), min(count, self.size)
         else:
             pairs, solves = stored_pairs(self.oracle, xs, trees.take(outputs, slice(count)))
         self.clean: Labelled = jax.tree.map(np.array, pairs)

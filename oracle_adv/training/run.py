@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from .. import trees
+from ..devices import agree, local, replicate, writes
 from ..status import Status
 from .budget import Budget, Spent
 from .checkpoint import Checkpoint
@@ -53,7 +54,8 @@ class Run:
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Writes all that changes."""
-        checkpoint.save(self._arrays(), self.spent, self.history)
+        if writes(self.trainer.devices):
+            checkpoint.save(self._arrays(), self.spent, self.history)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Reads it back."""
@@ -63,6 +65,23 @@ class Run:
         self.pool.state, self.watch.state = arrays["pool"], arrays["watch"]
         if self.pool.replay:
             self.pool.replay.state = arrays["replay"]
+
+    def start(self) -> None:
+        """Puts the state on the devices, and brings all processes into step."""
+        mesh = self.trainer.devices
+        self.state, self.spent.seconds = (
+            replicate(self.state, mesh),
+            agree(self.spent.seconds, mesh),
+        )
+        if agree(self.spent.samples, mesh) != self.spent.samples:
+            raise ValueError(
+                "The processes found different checkpoints. They must share `directory`."
+            )
+
+    @property
+    def model(self) -> Any:
+        """The model as it is now, tied to no device."""
+        return local(self.state.model, self.trainer.devices)
 
     def step(self) -> None:
         """Trains on the next batch, and closes the epoch if that was its last."""
@@ -83,7 +102,7 @@ class Run:
         if not np.isfinite(report.loss).all() or Status.MODEL_NONFINITE in report.status:
             raise self._diverged()
 
-        seconds = time.perf_counter() - start
+        seconds = agree(time.perf_counter() - start, self.trainer.devices)
         spent.seconds += seconds
         spent.step_seconds = seconds if self.compiled else spent.step_seconds
         spent.setup_seconds = spent.setup_seconds if spent.samples else spent.seconds
@@ -106,11 +125,11 @@ class Run:
         if failed and not any(row.num_failed for row in self.history):
             failures = self.pool.describe_failures(rows)
             warnings.warn(f"Left out of epoch {self.epoch}: {failures}", stacklevel=4)
-        if last and not trees.all_finite(self.trainer.partition(self.state.model)[0]):
+        if last and not trees.all_finite(self.trainer.partition(self.model)[0]):
             raise self._diverged()
         evaluation = None
         if self.evaluate is not None and (last or self.epoch % self.evaluate_every == 0):
-            evaluation = {name: float(v) for name, v in self.evaluate(self.state.model).items()}
+            evaluation = {name: float(v) for name, v in self.evaluate(self.model).items()}
         mean = float(loss[status == 0].mean()) if failed < len(rows) else math.nan
         counts = (self.spent.seconds, self.spent.solves, failed)
         self.history.append(Epoch(mean, *counts, *self.watch.close_epoch(), evaluation))

@@ -24,7 +24,7 @@ def describe(name: str, value: Any) -> Iterator[tuple[str, str]]:
     """Each part of a value by its path: numbers as text, arrays as digests, the rest by name."""
     value = getattr(value, "__wrapped__", value)
     if value is None or isinstance(value, bool | int | float | str):
-        yield name, repr(float(value) if type(value) is int else value)
+        yield name, repr(value).removesuffix(".0")
     elif eqx.is_array(value):
         array = as_numpy(value)
         digest = hashlib.sha256(array.tobytes()).hexdigest()[:16]

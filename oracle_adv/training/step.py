@@ -7,11 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, Key, PyTree
 
 from .. import trees
 from ..attacks.constraints import AbstractConstraint, Region, without_radius
 from ..batching import batch_size, map_samples
+from ..devices import as_mesh, count, sum_over_shards
 from ..error import ErrorOperator
 from ..frameworks import check_model, inference, is_frozen
 from ..labels import Labelled
@@ -80,6 +82,7 @@ class Trainer(eqx.Module):
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
             leaf, or a prefix of the model's tree with booleans. `Adapted` transforms never train.
         schedule: A factor on the updates, as a function of the run's progress from 0 to 1.
+        devices: To share the draws and each update between, such as `jax.devices()`.
     """
 
     optimiser: optax.GradientTransformation = eqx.field(static=True)
@@ -90,6 +93,7 @@ class Trainer(eqx.Module):
     batch_size: int = eqx.field(default=16, static=True)
     trainable: Any = True
     schedule: Callable | None = None
+    devices: Mesh | None = eqx.field(default=None, static=True, converter=as_mesh)
 
     def init(self, model: Any) -> TrainState:
         """The state before the first step."""
@@ -167,7 +171,9 @@ def draw_pairs(trainer: Trainer, error: ErrorOperator, seeds: Seeds) -> Draw:
     if trainer.source.keeps_label and seeds.clean is None:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
     rest = (seeds.radii, seeds.memory, seeds.keys, seeds.clean)
-    return map_samples(_draw, (trainer, error), seeds.inputs, *rest, chunk_size=None)
+    return map_samples(
+        _draw, (trainer, error), seeds.inputs, *rest, chunk_size=None, devices=trainer.devices
+    )
 
 
 def _draw(
@@ -186,6 +192,21 @@ def _draw(
     return trees.replace(draw, pair=Labelled(draw.pair.model_inputs, clean.labels, status))
 
 
+def _gradient(
+    shared: tuple[Callable, Any, Any], pairs: Labelled, divisors: Array
+) -> tuple[Any, Array]:
+    """The gradient of the summed losses, each over its divisor or left out for zero; and those."""
+    loss, weights, rest = shared
+
+    def total(weights: Any) -> tuple[Array, Array]:
+        model = inference(eqx.combine(weights, rest))
+        losses = jax.vmap(lambda pair: loss(model(pair.model_inputs), pair.labels))(pairs)
+        losses = jnp.where(divisors > 0, losses, 0)
+        return jnp.sum(losses / jnp.maximum(divisors, 1).astype(losses.dtype)), losses
+
+    return jax.grad(total, has_aux=True)(weights)
+
+
 def _fit(
     trainer: Trainer, state: TrainState, pairs: Labelled, span: Array | None
 ) -> tuple[TrainState, Array]:
@@ -194,19 +215,19 @@ def _fit(
     width = min(trainer.batch_size, size)
     index = jnp.arange(-(-size // width) * width).reshape(-1, width)
 
-    def mean_loss(weights: Any, rows: Array, valid: Array) -> tuple[Array, Array]:
-        model = inference(eqx.combine(weights, rest))
-        one = lambda pair: trainer.loss(model(pair.model_inputs), pair.labels)
-        losses = jnp.where(valid, jax.vmap(one)(trees.take(pairs, rows)), 0)
-        return losses.sum() / jnp.maximum(valid.sum(dtype=losses.dtype), 1), losses
+    # Each device gets an equal share of an update's rows, filled up with rows that do not exist.
+    index = jnp.pad(index, ((0, 0), (0, -width % count(trainer.devices))), constant_values=size)
 
     def update(carry: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], Array]:
         weights, optimiser_state = carry
-        middle = jnp.mean(rows, where=rows < size, dtype=jnp.float32) / size
+        middle = (jnp.mean(rows, where=rows < size, dtype=jnp.float32) + 0.5) / size
         valid = (rows < size) & pairs.ok[rows]
         # A valid pair stands in for each failed one: masking alone would leave NaN gradients.
         rows = jnp.where(valid, rows, rows[jnp.argmax(valid)])
-        gradient, losses = jax.grad(mean_loss, has_aux=True)(weights, rows, valid)
+        shared, divisors = (trainer.loss, weights, rest), jnp.where(valid, valid.sum(), 0)
+        gradient, losses = sum_over_shards(
+            _gradient, trainer.devices, shared, trees.take(pairs, rows), divisors
+        )
         # For a complex weight JAX gives the conjugate of the direction that Optax expects.
         gradient = jax.tree.map(jnp.conj, gradient)
         with jax.numpy_dtype_promotion("standard"):
@@ -221,4 +242,4 @@ def _fit(
     (weights, optimiser_state), losses = jax.lax.scan(
         update, (weights, state.optimiser_state), index
     )
-    return TrainState(eqx.combine(weights, rest), optimiser_state), losses.ravel()[:size]
+    return TrainState(eqx.combine(weights, rest), optimiser_state), losses[:, :width].ravel()[:size]

@@ -1,0 +1,218 @@
+"""From the command line's words to oracles, models, inputs and constraints."""
+
+import ast
+import dataclasses
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import trees
+from ..attacks.ball import LpBall
+from ..attacks.constraints import AbstractConstraint
+from ..attacks.flips import Flips
+from ..checks import check_count
+from ..data.dataset import Dataset, load_dataset
+from ..devices import Devices
+from ..frameworks import is_torch
+from ..models.saving import load_model
+from ..oracles.base import AbstractOracle
+from ..oracles.burgers import Burgers
+from ..oracles.darcy import Darcy
+from ..oracles.function import FunctionOracle
+from ..oracles.navier_stokes import NavierStokes
+from ..problems.burgers import burgers_problem
+from ..problems.darcy import darcy_problem
+from ..problems.navier_stokes import navier_stokes_problem
+from ..problems.problem import Problem, Size
+from ..torch_model import TorchModel
+
+PROBLEMS = {
+    "burgers": burgers_problem,
+    "darcy": darcy_problem,
+    "navier-stokes": navier_stokes_problem,
+}
+_SOLVERS = {"burgers": Burgers, "darcy": Darcy, "navier-stokes": NavierStokes}
+
+# The library's messages name keywords. These are the options that stand for them.
+_FLAGS = {
+    r"`inputs=` and `outputs=`": "--input-key and --output-key",
+    r"`inputs=(?:'(.*?)')?`": r"--input-key \1",
+    r"`outputs='(.*?)'`": r"--output-key \1",
+    r"`values=\(low, high\)`, such as `\(3, 12\)`": "--values LOW HIGH, such as --values 3 12",
+    r"`(axes|stride|samples|frames)(?:=(.*?))?`": r"--\1 \2",
+    r"`drop_endpoint=True`": "--drop-endpoint True",
+    r"`max_(solves|seconds)(?:=(.*?))?`": r"--max-\1 \2",
+    r"Leave out `outputs`": "Pass --ignore-outputs",
+    r"as `load_model\(path, like=...\)`": "as --like module:name",
+    r"turn `check` off": "pass --skip-check",
+    r"ask to overwrite it": "pass --overwrite",
+    r"another `directory`": "--overwrite",
+}
+
+
+def as_flags(error: Exception) -> str:
+    """An error's message on one line, in the command line's terms."""
+    message = str(error) or type(error).__name__
+    for keyword, flag in _FLAGS.items():
+        message = re.sub(keyword, flag, message)
+    return re.sub(r" ([,.])(?= |$)", r"\1", " ".join(message.split()))
+
+
+def _is_import(spec: str) -> bool:
+    return not os.path.exists(spec) and re.fullmatch(r".+:[\w.]+", spec) is not None
+
+
+def _imported(spec: str) -> Any:
+    """The object that `module:name` or `path/to/module.py:name` names."""
+    module, _, name = spec.rpartition(":")
+    folder, module = (
+        (Path(module).parent, Path(module).stem) if module.endswith(".py") else ("", module)
+    )
+    sys.path.insert(0, os.path.abspath(folder))
+    try:
+        found = importlib.import_module(module)
+        for part in name.split("."):
+            found = getattr(found, part)
+    except Exception as error:
+        raise ImportError(f"Loading {spec} failed with {type(error).__name__}: {error}") from error
+    return found
+
+
+def model_from(spec: str, like: str | None) -> Callable:
+    """A saved file, or `module:name`."""
+    if not _is_import(spec):
+        if not os.path.isfile(spec):
+            raise FileNotFoundError(f"There is no model file {spec}. Give a file, or module:name.")
+        return load_model(spec, like=like and _imported(like))
+    model = _imported(spec)
+    return TorchModel(model) if is_torch(model) else model
+
+
+def name_of(spec: str) -> str:
+    """What a model is called unless the user says."""
+    return spec.rpartition(":")[2] if _is_import(spec) else Path(spec).stem
+
+
+def devices_from(count: int | None) -> Devices:
+    """So many devices, or all. A CPU is split into that many, if JAX has not started yet."""
+    if count is not None:
+        check_count("--devices", count)
+        if jax.config.jax_num_cpu_devices != count:  # pyright: ignore
+            jax.config.update("jax_num_cpu_devices", count)
+        if count > jax.device_count():
+            raise ValueError(f"--devices is {count}, but JAX sees {jax.device_count()}.")
+    devices = jax.devices()[:count]
+    return devices if len(devices) > 1 else None
+
+
+@dataclasses.dataclass
+class Solver:
+    """The oracle."""
+
+    oracle: str
+    """burgers, darcy or navier-stokes for a benchmark's; a solver with settings, such as
+    "burgers(num_points=128, viscosity=0.01)"; or module:name for an oracle or a JAX function."""
+    size: Size = "reduced"
+    """Of a benchmark."""
+
+    def problem(self, missing: str) -> Problem:
+        """The benchmark, which stands in for an option that is missing."""
+        if self.oracle not in PROBLEMS:
+            raise ValueError(f"This oracle is no benchmark's, so it needs {missing}.")
+        return PROBLEMS[self.oracle](self.size)
+
+    def build(self) -> AbstractOracle:
+        if self.oracle in PROBLEMS:
+            return self.problem("").oracle
+        name, _, settings = self.oracle.partition("(")
+        if name in _SOLVERS:
+            try:
+                call: Any = ast.parse(f"f({settings}", mode="eval").body
+                keywords = {k.arg: ast.literal_eval(k.value) for k in call.keywords}
+                arguments = list(map(ast.literal_eval, call.args))
+            except (SyntaxError, ValueError, AttributeError) as error:
+                raise ValueError(
+                    f"--oracle {self.oracle} must read like {name}(num_points=64)."
+                ) from error
+            return _SOLVERS[name](*arguments, **keywords)
+        if not _is_import(self.oracle):
+            raise ValueError(
+                f"--oracle must be {', '.join(PROBLEMS)} or module:name, not {self.oracle}."
+            )
+        oracle = _imported(self.oracle)
+        return oracle if isinstance(oracle, AbstractOracle) else FunctionOracle(oracle)
+
+
+@dataclasses.dataclass
+class Data:
+    """The inputs."""
+
+    inputs: str | None = None
+    """A .npz, .npy, .mat, .pt or HDF5 file, or module:name. A benchmark can draw its own."""
+    samples: int | None = None
+    """How many to read or draw."""
+    input_key: str | None = None
+    """The name of the file's input array."""
+    output_key: str | None = None
+    """The name of its output array."""
+    stride: int = 1
+    """Keep every so many points."""
+    frames: tuple[int, int] | None = None
+    """Of a trajectory: the input's and the target's."""
+    axes: str | None = None
+    """A letter for each axis, such as stxy: s is samples, t time and c channels."""
+    values: tuple[float, float] | None = None
+    """What false and true stand for in boolean inputs."""
+    drop_endpoint: bool | None = None
+    """Whether the grid ends with a copy of its first point."""
+    ignore_outputs: bool = False
+    """Use the file's inputs alone."""
+
+    def load(self, solver: Solver, key: jax.Array, count: Callable[[Problem], int]) -> Dataset:
+        if self.samples is not None:
+            check_count("--samples", self.samples)
+        if self.inputs is None:
+            problem = solver.problem("--inputs")
+            return Dataset(problem.sample(key, self.samples or count(problem)), None, {})
+        if _is_import(self.inputs):
+            return Dataset(trees.take(_imported(self.inputs), slice(self.samples)), None, {})
+        names = ("samples", "stride", "frames", "axes", "values", "drop_endpoint")
+        options = {name: getattr(self, name) for name in names}
+        data = load_dataset(self.inputs, inputs=self.input_key, outputs=self.output_key, **options)
+        return dataclasses.replace(data, outputs=None) if self.ignore_outputs else data
+
+
+@dataclasses.dataclass
+class Budget:
+    """How far an input may move. A benchmark has its own budget."""
+
+    radius: float | None = None
+    """The root mean square of a change, in the input's units."""
+    relative: bool = False
+    """Read the radius as a share of each sample's range."""
+    p: float = 2
+    """The norm of the radius, from 1 to inf."""
+    flips: int | None = None
+    """For two-valued inputs: how many entries may change."""
+    constraint: str | None = None
+    """module:name for any other constraint."""
+
+    def build(self, solver: Solver, xs: Any) -> AbstractConstraint:
+        if sum(option is not None for option in (self.radius, self.flips, self.constraint)) > 1:
+            raise ValueError("Give only one of --radius, --flips and --constraint.")
+        if self.radius is not None:
+            return LpBall(self.radius, self.p, rms=True, relative=self.relative)
+        if self.relative or self.p != 2:
+            raise ValueError("--relative and --p need --radius.")
+        if self.flips is not None:
+            return Flips(self.flips, float(np.min(xs)), float(np.max(xs)))
+        if self.constraint is not None:
+            return _imported(self.constraint)
+        return solver.problem("--radius, --flips or --constraint").constraint
