@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree
 
 from . import trees
-from .devices import Devices, as_mesh, count, on_shards
+from .devices import Devices, as_mesh, count, gather, on_shards
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ def map_samples(
         return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], results)
     select = lambda index: _select(chunks, np.int32(index))
     parts = [_map_chunk(fn, shared, select(i), mesh) for i in range(-(-size // chunk))]
-    return jax.device_put(trees.take(trees.concatenate(parts), slice(size)))
+    return jax.device_put(trees.take(trees.concatenate(gather(parts, mesh)), slice(size)))
 
 
 def _prepare(shared: Any, xs: PyTree[Array]) -> int:

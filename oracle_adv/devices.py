@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
@@ -31,11 +32,10 @@ def count(mesh: Mesh | None) -> int:
 
 
 def on_shards(fn: Callable[..., T], mesh: Mesh | None, shared: Any, *batches: Any) -> T:
-    """`fn(shared, *rows)` of each device's own rows, joined. Devices meet only at the end."""
+    """`fn(shared, *rows)` of each device's own rows. The results stay where they were made."""
     if mesh is None:
         return fn(shared, *batches)
-    result = _shard_map(fn, mesh, PartitionSpec(AXIS), shared, batches)
-    return jax.lax.with_sharding_constraint(result, NamedSharding(mesh, PartitionSpec()))
+    return _spread(fn, mesh, shared, batches, lambda rows: rows, PartitionSpec(AXIS))
 
 
 def sum_over_shards(
@@ -44,21 +44,35 @@ def sum_over_shards(
     """The same for a function with two results: the first is summed, and the second joined."""
     if mesh is None:
         return fn(shared, *batches)
-
-    def shard(*args: Any) -> tuple[T, Any]:
-        total, rows = fn(*args)
-        return jax.lax.psum(total, AXIS), jax.lax.all_gather(rows, AXIS, tiled=True)
-
-    return _shard_map(shard, mesh, PartitionSpec(), shared, batches)
-
-
-def _shard_map(fn: Callable, mesh: Mesh, out: PartitionSpec, shared: Any, batches: tuple) -> Any:
-    arrays, rest = eqx.partition(shared, eqx.is_array)
-    body = lambda arrays, batches: fn(eqx.combine(arrays, rest), *batches)
-    specs = (PartitionSpec(), PartitionSpec(AXIS))
-    return jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False)(
-        arrays, batches
+    merge = lambda pair: (
+        jax.lax.psum(pair[0], AXIS),
+        jax.lax.all_gather(pair[1], AXIS, tiled=True),
     )
+    return _spread(fn, mesh, shared, batches, merge, PartitionSpec())
+
+
+def _spread(
+    fn: Callable, mesh: Mesh, shared: Any, batches: tuple, merge: Callable, out: PartitionSpec
+) -> Any:
+    arrays, rest = eqx.partition(shared, eqx.is_array)
+    plain = lambda a, parts=1: jax.ShapeDtypeStruct(
+        (len(a) // parts, *a.shape[1:]) if a.ndim else (),
+        a.dtype,
+        weak_type=jax.typeof(a).weak_type,
+    )
+    # It is traced as for one device. Inside `shard_map`, Diffrax's checkpoints refuse their own
+    # arguments, whose types have come to name the mesh.
+    trace = jax.make_jaxpr(lambda a, rows: fn(eqx.combine(a, rest), *rows), return_shape=True)
+    program, like = trace(
+        jax.tree.map(plain, arrays), jax.tree.map(lambda a: plain(a, mesh.size), batches)
+    )
+
+    def shard(*args: Any) -> Any:
+        results = jaxpr_as_fun(program)(*jax.tree.leaves(args))
+        return merge(jax.tree.structure(like).unflatten(results))
+
+    specs = {"in_specs": (PartitionSpec(), PartitionSpec(AXIS)), "out_specs": out}
+    return jax.shard_map(shard, mesh=mesh, check_vma=False, **specs)(arrays, batches)
 
 
 def replicate(tree: T, mesh: Mesh | None) -> T:
@@ -68,6 +82,17 @@ def replicate(tree: T, mesh: Mesh | None) -> T:
     arrays, rest = eqx.partition(tree, eqx.is_array)
     everywhere = NamedSharding(mesh, PartitionSpec())
     return eqx.combine(jax.jit(lambda a: a, out_shardings=everywhere)(arrays), rest)
+
+
+def gather(tree: T, mesh: Mesh | None) -> T:
+    """Sharded results as NumPy arrays, in every process.
+
+    Devices never wait for each other in a program that solves. XLA ends the process if CPU devices
+    reach an exchange more than 40 s apart, as uneven solves may.
+    """
+    if mesh is not None and mesh.is_multi_process:
+        tree = replicate(jax.block_until_ready(tree), mesh)
+    return jax.device_get(tree)
 
 
 def local(tree: T, mesh: Mesh | None) -> T:

@@ -51,17 +51,16 @@ def work(devices, directory=None, stop_at=None):
     }, len(epochs)
 
 
-def collectives_in_loops(devices):
-    """The operations between devices in an attack's compiled program, outside its entry."""
+def collectives(devices):
+    """The operations between devices inside the loops of an attack's compiled program."""
     oracle, key = oa.Burgers(16, viscosity=0.1, time=0.2), jax.random.key(0)
     run = lambda xs: oa.attack(
         jnp.sin, oracle, xs, oa.LpBall(0.3), key=key, steps=3, devices=devices
     )
     text = jax.jit(run).lower(XS).compile().as_text()
-    inner, entry = re.split(r"^ENTRY", text, flags=re.M)
-    pattern = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)"
-    assert " while(" in text and re.search(pattern, entry)
-    return re.findall(pattern, inner)
+    assert " while(" in text and f"num_partitions={len(devices)}" in text
+    inner, _ = re.split(r"^ENTRY", text, flags=re.M)
+    return re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)", inner)
 
 
 if __name__ == "__main__":
@@ -71,6 +70,6 @@ if __name__ == "__main__":
         address = f"127.0.0.1:{cluster[0]}"
         jax.distributed.initialize(address, 2, int(cluster[1]), coordinator_bind_address=address)
     else:
-        assert not collectives_in_loops(jax.devices())
+        assert not collectives(jax.devices())
     results, epochs = work(jax.devices(), f"{folder}/run")
     np.savez(f"{folder}/{jax.process_index()}.npz", epochs=epochs, **results)

@@ -31,7 +31,7 @@ def test_results_match_one_device(processes, expected, tmp_path, monkeypatch):
         subprocess.Popen([sys.executable, on_devices.__file__, tmp_path, *tail]) for tail in tails
     ]
     try:
-        assert [process.wait(timeout=300) for process in started] == [0] * processes
+        assert [process.wait(timeout=120) for process in started] == [0] * processes
     finally:
         for process in started:
             process.kill()

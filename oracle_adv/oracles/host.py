@@ -59,8 +59,11 @@ class Host:
 
     def prepare(self, xs: Batch, find_output: bool) -> None:
         """Notes a driver's batch, and solves the first sample that works to learn the output."""
-        self.known, self.logged = xs, 0
-        shapes = str(trees.shapes(trees.take(xs, 0)))
+        # A driver hands on parts of its batch, whose samples keep the numbers of the whole.
+        first = trees.take(xs, 0)
+        if len(_finite(xs)) > len(gaps := self._distances(first)) or gaps.min() > 0:
+            self.known, self.logged = xs, 0
+        shapes = str(trees.shapes(first))
         if not find_output or shapes in self.outputs:
             return
         causes = []
@@ -209,13 +212,18 @@ class Host:
             more = " Further failures are not logged." * (self.logged == _MOST_LOGGED)
             _LOG.warning("%s%s%s", self._locate(x), message, more)
 
-    def _locate(self, x: PyTree) -> str:
+    def _distances(self, x: PyTree) -> np.ndarray:
+        """From one input to each sample of the driver's batch, if that has its shape."""
         if self.known is None or trees.shapes(trees.take(self.known, 0)) != trees.shapes(x):
-            return ""
+            return np.empty(0)
         gaps = jax.tree.map(lambda all_, a: _rows(np.abs(all_ - a)).sum(axis=1), self.known, x)
-        distance = np.nan_to_num(np.sum(jax.tree.leaves(gaps), axis=0), nan=np.inf)
-        row = distance.argmin()
-        return f"At an input closest to sample {row}: " if distance[row] else f"At sample {row}: "
+        return np.nan_to_num(np.sum(jax.tree.leaves(gaps), axis=0), nan=np.inf)
+
+    def _locate(self, x: PyTree) -> str:
+        if not (distances := self._distances(x)).size:
+            return ""
+        row = distances.argmin()
+        return f"At an input closest to sample {row}: " if distances[row] else f"At sample {row}: "
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

@@ -221,6 +221,7 @@ class _Auditor:
     def attack_in_full(self, samples: int, suites: Mapping) -> None:
         """Chooses the samples and the length of a search, and attacks at the whole budget."""
         allowance, models = self.allowance, len(self.models)
+        self.oracle.prepare(self.xs)
         exact = all(error.has_vjp for error in self.errors)
         self.cost = (self.steps or 50) + 2 if exact else 25 * (self.steps or 20) + 2
         self.local_costs = (1, 1 + 4 * 16) if exact else (1 + 2 * _DIRECTIONS,) * 2

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -17,7 +16,7 @@ from ..error import ErrorOperator
 from ..oracles.base import AbstractOracle
 from .pool import Pool
 from .sources import AbstractSource, Reuse
-from .step import Seeds, StepReport, Trainer, draw_pairs
+from .step import StepReport, Trainer, draw_pairs
 
 
 def attacked_batches(
@@ -64,8 +63,8 @@ def attacked_batches(
             epoch_key = jax.random.fold_in(key, epoch)
             order = pool.order(epoch_key)
             for rows in np.split(order, range(width, pool.size, width)):
-                seeds = pool.batch(rows, width, epoch_key)
-                report = pool.record(rows, _draw(trainer, ErrorOperator(model, oracle), seeds))  # pyright: ignore
+                draw = draw_pairs(trainer, model, pool.batch(rows, width, epoch_key))  # pyright: ignore
+                report = pool.record(rows, StepReport(np.zeros(width), draw.pair.status, draw))  # pyright: ignore
                 assert report.draw is not None
                 if (pair := report.draw.pair).ok.any():
                     yield trees.take((pair.model_inputs, pair.labels), pair.ok)
@@ -82,9 +81,3 @@ def attacked_batches(
 
 
 _NO_OPTIMISER = optax.identity()
-
-
-@eqx.filter_jit
-def _draw(trainer: Trainer, error: ErrorOperator, seeds: Seeds) -> StepReport:
-    draw = draw_pairs(trainer, error, seeds)
-    return StepReport(0 * seeds.radii, draw.pair.status, draw)

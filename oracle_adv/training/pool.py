@@ -65,7 +65,8 @@ class Pool:
 
     def start(self, trainer: Trainer, replay: int) -> None:
         """Makes room for what the source and the replay keep."""
-        if self.radii is not None:
+        if self.radii is not None and self.oracle is not None:
+            self.oracle.prepare(self.inputs)
             memory = trainer.init_memory(self.inputs, self.radii)  # pyright: ignore
             self.state["memory"] = jax.tree.map(np.array, memory)
         self.replay = Replay(self.clean, self.size) if replay else None

@@ -133,14 +133,13 @@ class Trainer(eqx.Module):
         return eqx.combine(weights, self.partition(model)[1])
 
 
-@eqx.filter_jit
 def train_step(
     trainer: Trainer,
     state: TrainState,
     batch: Labelled | Seeds,
     span: Float[Array, " 2"] | None = None,
 ) -> tuple[TrainState, StepReport]:
-    """Trains on one batch, in updates of `trainer.batch_size` pairs. Pure and jitted.
+    """Trains on one batch, in updates of `trainer.batch_size` pairs. Pure and compiled.
 
     Given `Seeds`, it first draws a pair for each against the current model. Failed pairs never
     reach the loss, and an update with no valid pair is skipped.
@@ -154,26 +153,30 @@ def train_step(
     if trainer.schedule is not None and span is None:
         raise ValueError("This Trainer has a `schedule`, so each step needs its `span`.")
     if not isinstance(batch, Seeds):
-        state, loss = _fit(trainer, state, batch, span)
+        state, loss = _fit(trainer, state, batch, None, span)
         return state, StepReport(loss, batch.status, None)
-    draw = draw_pairs(trainer, ErrorOperator(state.model, trainer.oracle), batch)  # pyright: ignore
-    pairs, size = draw.pair, len(batch.radii)
-    if batch.replay is not None:  # Interleaved, so that every update has some of each.
-        groups = lambda a: a.reshape(size, -1, *a.shape[1:])
-        mix = lambda *parts: jnp.hstack(list(map(groups, parts))).reshape(-1, *parts[0].shape[1:])
-        pairs = jax.tree.map(mix, pairs, batch.replay)
-    state, loss = _fit(trainer, state, pairs, span)
-    return state, StepReport(loss.reshape(size, -1)[:, 0], draw.pair.status, draw)
+    draw = draw_pairs(trainer, state.model, batch)
+    state, loss = _fit(trainer, state, draw.pair, batch.replay, span)
+    return state, StepReport(loss, draw.pair.status, draw)
 
 
-def draw_pairs(trainer: Trainer, error: ErrorOperator, seeds: Seeds) -> Draw:
-    """One pair for each seed, against the model in `error`."""
+def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
+    """One pair for each seed, against this model."""
     if trainer.source.keeps_label and seeds.clean is None:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
+    error = ErrorOperator(model, trainer.oracle)  # pyright: ignore
+    # One program for all chunks saves dispatch, but would make devices wait for each other.
+    return (_draw_all_at_once if trainer.devices is None else _draw_all)(trainer, error, seeds)
+
+
+def _draw_all(trainer: Trainer, error: ErrorOperator, seeds: Seeds) -> Draw:
     rest = (seeds.radii, seeds.memory, seeds.keys, seeds.clean)
     return map_samples(
         _draw, (trainer, error), seeds.inputs, *rest, chunk_size=None, devices=trainer.devices
     )
+
+
+_draw_all_at_once = eqx.filter_jit(_draw_all)
 
 
 def _draw(
@@ -207,9 +210,19 @@ def _gradient(
     return jax.grad(total, has_aux=True)(weights)
 
 
+@eqx.filter_jit
 def _fit(
-    trainer: Trainer, state: TrainState, pairs: Labelled, span: Array | None
+    trainer: Trainer,
+    state: TrainState,
+    pairs: Labelled,
+    replay: Labelled | None,
+    span: Array | None,
 ) -> tuple[TrainState, Array]:
+    own = batch_size(pairs, "batch")
+    if replay is not None:  # Interleaved, so that every update has some of each.
+        groups = lambda a: a.reshape(own, -1, *a.shape[1:])
+        mix = lambda *parts: jnp.hstack(list(map(groups, parts))).reshape(-1, *parts[0].shape[1:])
+        pairs = jax.tree.map(mix, pairs, replay)
     weights, rest = trainer.partition(state.model)
     size = batch_size(pairs, "batch")
     width = min(trainer.batch_size, size)
@@ -242,4 +255,6 @@ def _fit(
     (weights, optimiser_state), losses = jax.lax.scan(
         update, (weights, state.optimiser_state), index
     )
-    return TrainState(eqx.combine(weights, rest), optimiser_state), losses[:, :width].ravel()[:size]
+    return TrainState(eqx.combine(weights, rest), optimiser_state), losses[:, :width].ravel()[
+        : size : size // own
+    ]
