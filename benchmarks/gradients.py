@@ -16,7 +16,7 @@ from timing import print_header, print_row, race, seconds
 
 import oracle_adv as oa
 
-KEY = jax.random.key(2027)
+SEED = 2027
 
 
 def compare(title, xs, solvers, reference, rounds):
@@ -50,21 +50,47 @@ def compare(title, xs, solvers, reference, rounds):
         print_row(title, name, f"{1e3 * time:.1f}", f"{ratio:.1f}", f"{error:.0e}", *notes[name])
 
 
-def burgers():
-    def with_exponax(steps, conservative):
-        stepper = exponax.stepper.Burgers(
-            1, 2.0, 1024, 1 / steps, diffusivity=1e-3, conservative=conservative, order=4
-        )
-        return lambda x: exponax.repeat(stepper, steps)(x[None])[0]
+def exponax_burgers(points, steps, conservative):
+    stepper = exponax.stepper.Burgers(
+        1, 2.0, points, 1 / steps, diffusivity=1e-3, conservative=conservative, order=4
+    )
+    return lambda x: exponax.repeat(stepper, steps)(x[None])[0]
 
+
+def plain_cg(oracle):
+    def solve(a):
+        without_source = dataclasses.replace(oracle, source=0.0)
+        matvec = lambda u: without_source.residual(a, jnp.pad(u, 1))
+        ones = jnp.ones((len(a) - 2,) * 2)
+        return jnp.pad(jax.scipy.sparse.linalg.cg(matvec, ones, tol=1e-5)[0], 1)
+
+    return solve
+
+
+def exponax_flow(points, dt, time):
+    derivative = exponax.spectral.build_derivative_operator(2, 1.0, points)
+    advection = exponax.nonlin_fun.VorticityConvection2d(
+        2, points, derivative_operator=derivative, dealiasing_fraction=2 / 3
+    )
+    phase = 2 * jnp.pi * exponax.make_grid(2, 1.0, points).sum(0, keepdims=True)
+    forcing = exponax.fft(0.1 * (jnp.sin(phase) + jnp.cos(phase)))
+    diffusion = 1e-5 * exponax.spectral.build_laplace_operator(derivative)
+    scheme = exponax.etdrk.ETDRK4(dt, diffusion, lambda w: advection(w) + forcing)
+    block = jax.checkpoint(exponax.repeat(scheme.step_fourier, 20))
+    solve = exponax.repeat(block, round(time / dt / 20))
+    # Exponax advects the other way, which transposing undoes.
+    return lambda w: exponax.ifft(solve(exponax.fft(w.T[None])), num_points=points)[0].T
+
+
+def burgers():
     problem = oa.burgers_problem("paper")
     solvers = {
         "oracle_adv": problem.oracle,
-        "paper's set-up": with_exponax(1000, conservative=False),
-        "tuned Exponax": with_exponax(300, conservative=True),
+        "paper's set-up": exponax_burgers(1024, 1000, conservative=False),
+        "tuned Exponax": exponax_burgers(1024, 300, conservative=True),
     }
     for batch in (1, 8, 50):
-        xs = problem.sample(KEY, batch)
+        xs = problem.sample(jax.random.key(SEED), batch)
         compare(f"Burgers 1024, batch {batch}", xs, solvers, oa.Burgers(dt=2.5e-4), rounds=7)
 
 
@@ -72,44 +98,24 @@ def darcy():
     for points, batch in ((85, 1), (85, 20), (211, 1), (211, 20)):
         oracle = oa.Darcy(points)
 
-        def plain_cg(a, oracle=oracle):
-            without_source = dataclasses.replace(oracle, source=0.0)
-            matvec = lambda u: without_source.residual(a, jnp.pad(u, 1))
-            ones = jnp.ones((len(a) - 2,) * 2)
-            return jnp.pad(jax.scipy.sparse.linalg.cg(matvec, ones, tol=1e-5)[0], 1)
-
         def sample(key, oracle=oracle):
             spectrum = oa.LaplacianSpectrum(2, 3, np.pi)
             return oa.threshold(oa.random_field(key, oracle.shape, spectrum, periodic=False), 3, 12)
 
-        xs = jax.vmap(sample)(jax.random.split(KEY, batch))
-        solvers = {"oracle_adv": oracle, "paper's set-up": plain_cg}
+        xs = jax.vmap(sample)(jax.random.split(jax.random.key(SEED), batch))
+        solvers = {"oracle_adv": oracle, "paper's set-up": plain_cg(oracle)}
         compare(f"Darcy {points}, batch {batch}", xs, solvers, oracle, rounds=9)
 
 
 def navier_stokes():
-    def with_exponax(dt):
-        derivative = exponax.spectral.build_derivative_operator(2, 1.0, 256)
-        advection = exponax.nonlin_fun.VorticityConvection2d(
-            2, 256, derivative_operator=derivative, dealiasing_fraction=2 / 3
-        )
-        phase = 2 * jnp.pi * exponax.make_grid(2, 1.0, 256).sum(0, keepdims=True)
-        forcing = exponax.fft(0.1 * (jnp.sin(phase) + jnp.cos(phase)))
-        diffusion = 1e-5 * exponax.spectral.build_laplace_operator(derivative)
-        scheme = exponax.etdrk.ETDRK4(dt, diffusion, lambda w: advection(w) + forcing)
-        block = jax.checkpoint(exponax.repeat(scheme.step_fourier, 20))
-        solve = exponax.repeat(block, round(19 / dt / 20))
-        # Exponax advects the other way, which transposing undoes.
-        return lambda w: exponax.ifft(solve(exponax.fft(w.T[None])), num_points=256)[0].T
-
     problem = oa.navier_stokes_problem("paper")
     solvers = {
         "oracle_adv": oa.NavierStokes(),
         "oracle_adv, as a Rollout": lambda x: problem.oracle(x).target,
-        "paper's set-up": with_exponax(0.005),
-        "tuned Exponax": with_exponax(0.01),
+        "paper's set-up": exponax_flow(256, 0.005, 19),
+        "tuned Exponax": exponax_flow(256, 0.01, 19),
     }
-    xs = problem.sample(KEY, 1)
+    xs = problem.sample(jax.random.key(SEED), 1)
     compare("Navier-Stokes 256, batch 1", xs, solvers, oa.NavierStokes(dt=0.005), rounds=3)
 
 

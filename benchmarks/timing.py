@@ -1,7 +1,10 @@
 """Interleaved timing, shared by the benchmarks."""
 
+import ctypes
+import re
 import statistics
 import time
+from pathlib import Path
 
 import jax
 
@@ -12,11 +15,30 @@ def seconds(fn):
     return time.perf_counter() - start
 
 
-def race(contenders, rounds):
-    """For each named function: its first call's seconds, and the median of the later ones."""
-    first = {name: seconds(fn) for name, fn in contenders.items()}
-    later = [{name: seconds(fn) for name, fn in contenders.items()} for _ in range(rounds)]
-    return first, {name: statistics.median(row[name] for row in later) for name in contenders}
+def race(contenders, rounds, patience=float("inf")):
+    """For each named function: its first call's seconds, and the median of the later ones.
+
+    No new round starts after `patience` seconds of them.
+    """
+    first, later = {name: seconds(fn) for name, fn in contenders.items()}, []
+    while len(later) < rounds and sum(sum(row.values()) for row in later) < patience:
+        later.append({name: seconds(fn) for name, fn in contenders.items()})
+    return first, {name: statistics.median(row[name] for row in later or [first]) for name in first}
+
+
+def peak_mebibytes(fn):
+    """How far one call raises the resident memory, on Linux; or an accelerator's peak so far."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return round(stats["peak_bytes_in_use"] / 2**20)
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return ""
+    read = lambda field: int(re.search(rf"{field}:\s+(\d+)", status.read_text())[1])
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that an earlier call freed would hide this one's.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    seconds(fn)
+    return round((read("VmHWM") - before) / 1024)
 
 
 def print_header(*columns):

@@ -1,5 +1,6 @@
 """The code in the README, the docs and the examples runs as users would run it."""
 
+import json
 import os
 import re
 import subprocess
@@ -38,6 +39,24 @@ def test_the_readme_example_finds_errors_and_removes_them(tmp_path):
     printed = run(code_in(ROOT / "README.md"), tmp_path, XLA_FLAGS="")
     clean, before, after = map(float, printed.split())
     assert before > 2 * clean and after < 0.7 * before
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "objectives --problems darcy",
+        "step_rules --problems darcy",
+        "training --problems darcy --seconds 0.05 --seeds 1 --methods default",
+        "metrics --problems darcy",
+    ],
+)
+def test_a_script_of_the_paper_runs_as_a_toy(command, tmp_path):
+    script, *options = command.split()
+    path = ROOT / "examples" / "paper" / f"{script}.py"
+    arguments = [sys.executable, path, "--size", "trial", "--out", tmp_path, *options]
+    subprocess.run(arguments, check=True, env=os.environ | {"JAX_ENABLE_X64": "0"})
+    assert json.loads((tmp_path / "trial" / f"{script}-darcy.json").read_text())["tables"]
+    assert (tmp_path / "trial" / f"{script}-darcy.png").exists()
 
 
 def test_the_reference_has_every_public_name():

@@ -59,7 +59,7 @@ class Study:
             )
             changes |= {"make_model": wrap, "base_epochs": 300, "learning_rate": 1e-3}
         if name == "burgers" and self.args.size == "paper":
-            changes["base_epochs"] = 10  # Which gives about the paper's test error, 0.018.
+            changes["base_epochs"] = 5  # Which gives about the paper's test error, 0.018.
         if self.trial:
             changes |= _toy(problem)
         return dataclasses.replace(problem, **changes)

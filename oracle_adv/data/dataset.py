@@ -133,7 +133,7 @@ def _real(array: np.ndarray, values: tuple[float, float] | None) -> np.ndarray:
             "`values=(low, high)`, such as `(3, 12)`."
         )
     double = array.dtype.kind == "f" and array.dtype.itemsize >= 8
-    return np.array(array, np.float64 if double else np.float32, order="C")
+    return np.require(array, np.float64 if double else np.float32, ["C", "W", "E"])
 
 
 @dataclasses.dataclass
