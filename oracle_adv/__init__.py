@@ -57,8 +57,8 @@ from .models.recurrent import Recurrent
 from .models.saving import load_model, save_model
 from .oracles.base import AbstractJaxOracle, AbstractOracle, AbstractTimeOracle
 from .oracles.burgers import Burgers
-from .oracles.checking import Check, OracleCheck, check_oracle
 from .oracles.darcy import Darcy
+from .oracles.diagnosis import Check, OracleCheck, check_oracle
 from .oracles.etdrk4 import ETDRK4
 from .oracles.external import ExternalOracle
 from .oracles.function import FunctionOracle

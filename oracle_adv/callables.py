@@ -39,6 +39,11 @@ def snapshot(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: _Snapshot(leaf) if plain(leaf) else leaf, tree)
 
 
+def reachable_floats(fn: Callable) -> list[float]:
+    """The plain floats that a function closes over or reads as globals."""
+    return [number for number in _numbers(fn, set(), depth=2) if isinstance(number, float)]
+
+
 def _fingerprint(number: Any) -> Any:
     if isinstance(number, jax.Array):
         return id(number)

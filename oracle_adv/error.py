@@ -11,7 +11,8 @@ from . import trees
 from .checks import check_positive, check_type
 from .frameworks import check_model, inference
 from .norms import norm
-from .oracles.base import AbstractOracle, NoSolve, Pullback, checked_jvp, checked_solve, checked_vjp
+from .oracles.base import AbstractOracle, NoSolve
+from .oracles.checked import Pullback, checked_jvp, checked_solve, checked_vjp
 from .oracles.function import FunctionOracle
 from .status import Solution, Status, first_failure, require
 
@@ -206,6 +207,13 @@ class ErrorOperator(eqx.Module):
         return Solution(tangent).checked(
             status, d_solution.status, d_prediction.status, nonfinite=Status.GRADIENT_FAILED
         )
+
+    def model_is_constant(self, evaluation: Evaluation) -> Bool[Array, ""]:
+        """Whether it predicts the same far away. Only then is a gradient of zero to be believed."""
+        far = jax.tree.map(lambda a: 1.5 - 2 * a, evaluation.model_input)
+        elsewhere = trees.flatten(checked_solve(self.model, far).value)
+        prediction = trees.flatten(evaluation.prediction)
+        return jnp.all(elsewhere.astype(prediction.dtype) == prediction)
 
     def against(self, model_input: PyTree[Array], target: Solution) -> Evaluation:
         """Evaluates the model on a pair that is already solved."""

@@ -7,7 +7,8 @@ from . import trees
 from .batching import as_batch, map_samples
 from .checks import check_type
 from .devices import Devices
-from .oracles.base import AbstractOracle, checked_solve
+from .oracles.base import AbstractOracle
+from .oracles.checked import checked_solve
 from .status import PerSample, Status
 
 

@@ -17,7 +17,9 @@ def progress_bar(title: str, *, show: bool) -> Iterator[Callable[[float, str], N
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         progress.TextColumn("{task.fields[note]}", markup=False),
     )
-    options = {"console": Console(stderr=True), "speed_estimate_period": 3600, "disable": not show}
+    console = Console(stderr=True)
+    show = show and (console.is_terminal or console.is_jupyter)
+    options = {"console": console, "speed_estimate_period": 3600, "disable": not show}
     with progress.Progress(*columns, **options) as bar:
         task = bar.add_task(title, total=1, note="")
         yield lambda share, note: bar.update(task, completed=share, note=note)

@@ -115,15 +115,16 @@ def as_outputs(outputs: PyTree, xs: PyTree[Array]) -> PyTree[Array]:
 
 
 def stored_pairs(
-    oracle: AbstractOracle | None, xs: PyTree[Array], outputs: PyTree[Array]
+    oracle: AbstractOracle | None, xs: PyTree[Array], outputs: PyTree[Array], count: int
 ) -> tuple[Labelled, int]:
-    """Pairs with stored targets, and the solves that they took. It raises on a mismatch."""
-    size = batch_size(xs, "xs")
-    if oracle is None:
-        return Labelled(xs, outputs, np.zeros(size, np.int32)), 0  # pyright: ignore
-    if not (check := check_dataset(oracle, xs, outputs)):
+    """The first pairs with stored targets, and the solves that they took. A mismatch raises."""
+    check = None if oracle is None else check_dataset(oracle, xs, outputs)
+    xs, outputs = trees.take((xs, outputs), slice(count))
+    if oracle is None or check is None:
+        return Labelled(xs, outputs, np.zeros(count, np.int32)), 0  # pyright: ignore
+    if not check.ok:
         raise ValueError(f"{check} Leave out `outputs` to use the oracle's own.")
     feeder = oracle.inputs_only()
     fed = label(feeder, xs)
-    solves = len(check.indices) + size * feeder.calls_solver
+    solves = len(check.indices) + count * feeder.calls_solver
     return Labelled(fed.model_inputs, outputs, fed.status), solves

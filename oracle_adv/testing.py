@@ -9,7 +9,7 @@ from . import trees
 from .batching import as_batch, batch_size
 from .extras import require_extra
 from .oracles.base import AbstractOracle
-from .oracles.checking import TESTS, check_oracle
+from .oracles.diagnosis import TESTS, check_oracle
 
 require_extra("hypothesis", "testing", "`oracle_adv.testing`")
 

@@ -55,7 +55,13 @@ class _Bridge(ExternalOracle):
         shapes = str(trees.shapes(x))
         if shapes not in self.host.outputs:
             ones = jax.tree.map(lambda a: np.ones((1, *a.shape), a.dtype), x)
-            output = self.host.functions.forward(ones)
+            try:
+                output = self.host.functions.forward(ones)
+            except RuntimeError as error:
+                raise RuntimeError(
+                    f"The PyTorch module failed on a batch of shape {trees.shapes(ones)}: {error}. "
+                    "If it needs a channel axis, pass `add_channel=True`."
+                ) from error
             if any(np.shape(leaf)[:1] != (1,) for leaf in jax.tree.leaves(output)):
                 raise ValueError(
                     f"For a batch of one the module returns shape {trees.shapes(output)}, which "

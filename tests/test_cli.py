@@ -74,6 +74,9 @@ def test_run_resumes_and_ends_with_an_audit(tmp_path, capsys, monkeypatch):
 MODULE = """
 import equinox as eqx, jax, numpy as np
 solver = lambda x: 2 * x[::-1]
+host = lambda x: np.fft.fft(x).real
+def broken(x):
+    assert x.ndim == 3
 network = eqx.nn.Linear(3, 3, dtype=np.float32, key=jax.random.key(0))
 """
 
@@ -109,6 +112,8 @@ def test_generate_train_and_gate(project, capsys, monkeypatch):
     assert len(steps) == 201
     with pytest.raises(SystemExit, match="already holds"):
         command(training)
+    with pytest.raises(SystemExit, match="batch_size"):
+        command(f"{training} --overwrite --batch-size 0")
 
     with pytest.raises(SystemExit) as stopped:
         command(f"audit {shared} --model my_project:network --max-error 0.05")
@@ -118,6 +123,19 @@ def test_generate_train_and_gate(project, capsys, monkeypatch):
         "--max-error 0.05 --out report"
     )
     assert json.loads((project / "report/audit.json").read_text())["dataset_check"]
+
+
+def test_two_files_of_one_name_stay_apart(project, capsys):
+    for folder, factor in (("old", 2.002), ("new", 10)):
+        (project / folder).mkdir()
+        (project / folder / "settings.py").write_text(f"FACTOR = {factor}")
+        (project / folder / "net.py").write_text(
+            "from settings import *\nf = lambda x: FACTOR * x[::-1]"
+        )
+    command(
+        "audit --model old/net.py:f new/net.py:f --oracle my_project:solver --inputs xs.npy --radius 0"
+    )
+    assert "0.1%" in (printed := capsys.readouterr().out) and "400%" in printed
 
 
 AUDIT = "audit --model my_project:network --oracle my_project:solver"
@@ -135,6 +153,11 @@ AUDIT = "audit --model my_project:network --oracle my_project:solver"
         ("generate --oracle burgers --out pairs.npz", "--overwrite"),
         ("audit --model none.safetensors --oracle burgers", "no model file"),
         ("audit --model my_project:nothing --oracle burgers", "no attribute 'nothing'"),
+        (
+            "audit --model my_project:broken --oracle my_project:solver --inputs xs.npy --radius 1",
+            "AssertionError in .*my_project.py, line",
+        ),
+        ("generate --oracle my_project:host --inputs xs.npy --out a.npz", "ExternalOracle"),
         (AUDIT, "needs --inputs"),
         (f"{AUDIT} --inputs xs.npy", "needs --radius"),
         (f"{AUDIT} --inputs pairs.npz", "--input-key and --output-key.*'p'"),

@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 from .. import trees
 from ..error import ErrorOperator, Evaluation
 from ..norms import angle, nonzero
-from ..oracles.base import checked_solve
 from ..status import Status, first_failure, require
 from .constraints import Region, Scalar, Vector
 from .gradients import Landscape
@@ -154,7 +153,7 @@ class Search(eqx.Module):
             jnp.where(usable, loop.z, loop.anchor),
             jnp.where(usable, probe.gradient, loop.hint),
             loop.started | usable,
-            loop.model_responds | (usable & reading.model_responds),
+            loop.model_responds | ((reading.status == 0) & reading.model_responds),
             ~ends,
         )
         record = self._record(candidate, reading.status, loop.active)
@@ -195,13 +194,11 @@ class Search(eqx.Module):
         self, region: Region, loop: _Loop, kept: _Candidate, records: _Record
     ) -> Int[Array, ""]:
         """Whether the search could have found a larger error, had there been one."""
-        # A zero gradient is right for a constant model, and hides the truth for any other.
         evaluation = kept.evaluation
-        far = jax.tree.map(lambda a: 1.5 - 2 * a, evaluation.model_input)
-        elsewhere = trees.flatten(checked_solve(self.error.model, far).value)
-        prediction = trees.flatten(evaluation.prediction)
-        constant = jnp.all(elsewhere.astype(prediction.dtype) == prediction)
-        had_gradient = loop.started & (loop.model_responds | constant)
+        constant = self.error.model_is_constant(evaluation)
+        # A model that responds, while the error does not, is off by a constant.
+        responded = loop.model_responds & (loop.started | self.error.model.has_vjp)
+        had_gradient = responded | (loop.started & constant)
         perfect = (evaluation.error == 0) & jnp.all(records.value == 0)
         rejected = jnp.mean(records.status[1:] != 0, dtype=kept.z.dtype)
         hemmed_in = region.constraint.norm(kept.z) < region.radius / 10

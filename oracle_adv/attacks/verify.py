@@ -9,7 +9,8 @@ from ..batching import map_samples
 from ..checks import check_count
 from ..error import residual
 from ..norms import norm
-from ..oracles.base import AbstractOracle, checked_solve
+from ..oracles.base import AbstractOracle
+from ..oracles.checked import checked_solve
 from .result import AttackResult
 
 

@@ -19,7 +19,7 @@ def main(args: Sequence[str] | None = None) -> None:
             args=args,
             config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
         )
-    except (OSError, ValueError, TypeError, RuntimeError, ArithmeticError, ImportError) as error:
+    except Exception as error:  # Users' own models and solvers may raise anything.
         sys.exit(f"oracle-adv: {as_flags(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -18,10 +18,11 @@ from ..labels import describe_failures, label
 from ..models.saving import save_model
 from ..problems.problem import Size
 from ..report import auditing, result
-from ..report.experiment import open_run, run_and_audit
+from ..report.experiment import run_and_audit
 from ..report.findings import percent
 from ..training import loop
-from .options import PROBLEMS, Budget, Data, Solver, devices_from, model_from, name_of
+from ..training.checkpoint import resume_or_replace
+from .options import PROBLEMS, Budget, Data, Solver, devices_from, model_from, name_of, oracle_from
 
 GATE_FAILED = 3
 
@@ -116,6 +117,8 @@ def audit(
     out: Path | None = None,
     names: list[str] | None = None,
     like: str | None = None,
+    add_channel: bool = False,
+    reference: str | None = None,
     max_error: float | None = None,
     suites: list[str] | None = None,
     attacked: int = 32,
@@ -137,8 +140,10 @@ def audit(
         out: A folder for report.html, audit.json and worst.npz.
         names: What to call the models.
         like: module:name of a model with the same structure, for files of your own classes.
+        add_channel: Give PyTorch modules a channel axis that the inputs lack.
+        reference: module:name of a more accurate oracle, to measure the solver's own error.
         max_error: Exit with status 3 if any clean or attacked relative error is larger (0.05 is
-            five percent), or if an attack fails.
+            five percent), or if one could not be measured.
         suites: A benchmark's shifted suites to measure, such as paper and broad.
         attacked: The most inputs to attack.
         steps: Of each attack.
@@ -160,7 +165,7 @@ def audit(
         raise ValueError(f"The {len(model)} models need as many different --names.")
     oracle, models = (
         solver.build(),
-        {n: model_from(spec, like) for n, spec in zip(names, model, strict=True)},
+        {n: model_from(spec, like, add_channel) for n, spec in zip(names, model, strict=True)},
     )
     dataset = data.load(solver, keys["test"], lambda problem: problem.num_test)
     constraint = budget.build(solver, dataset.inputs)
@@ -170,11 +175,14 @@ def audit(
         *(models, oracle, dataset.inputs, constraint),
         key=keys["search"],
         outputs=dataset.outputs,
-        suites={name: solver.problem("no --suites").suite(name, 8) for name in suites or ()},
+        suites={
+            name: solver.problem("a benchmark for --suites").suite(name, 8) for name in suites or ()
+        },
         samples=attacked,
         steps=steps,
         max_seconds=max_seconds,
         max_solves=max_solves,
+        reference=None if reference is None else oracle_from(reference),
         check=not skip_check,
         devices=chosen,
     )
@@ -183,7 +191,7 @@ def audit(
         report.save(out, overwrite=overwrite)
         print(f"See {out / 'report.html'}")
     if max_error is not None and not report.worst_error <= max_error:
-        worst = percent(report.worst_error) if np.isfinite(report.worst_error) else "unknown"
+        worst = percent(report.worst_error)
         print(
             f"oracle-adv: the worst error is {worst}, and the limit is {percent(max_error)}.",
             file=sys.stderr,
@@ -241,8 +249,9 @@ def train(
         start = solver.problem("--model").make_model(keys["model"], trees.take(pairs, pairs.ok))
     else:
         start = model_from(model, like)
-    checkpoints = open_run(out, ("model.safetensors", "history.json"), overwrite)
-    trained = loop.train(
+    claim_folder(out, ("model.safetensors", "history.json"), overwrite)
+    checkpoints = out / ".train-checkpoints"
+    fit = lambda: loop.train(
         *(start, oracle, dataset.inputs, constraint),
         key=keys["search"],
         epochs=epochs,
@@ -254,6 +263,7 @@ def train(
         directory=checkpoints,
         devices=chosen,
     )
+    trained = resume_or_replace(fit, checkpoints, overwrite)
     save_model(out / "model.safetensors", trained.model)
     history, last = list(map(dataclasses.asdict, trained.history)), trained.history[-1]
     write_json(out / "history.json", {"format_version": 1, "history": history})

@@ -2,12 +2,16 @@
 
 import ast
 import dataclasses
+import functools
 import importlib
+import importlib.util
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -51,6 +55,7 @@ _FLAGS = {
     r"`max_(solves|seconds)(?:=(.*?))?`": r"--max-\1 \2",
     r"Leave out `outputs`": "Pass --ignore-outputs",
     r"as `load_model\(path, like=...\)`": "as --like module:name",
+    r"`add_channel=True`": "--add-channel",
     r"turn `check` off": "pass --skip-check",
     r"ask to overwrite it": "pass --overwrite",
     r"another `directory`": "--overwrite",
@@ -59,7 +64,15 @@ _FLAGS = {
 
 def as_flags(error: Exception) -> str:
     """An error's message on one line, in the command line's terms."""
-    message = str(error) or type(error).__name__
+    if isinstance(error, jax.errors.JAXTypeError):
+        return (
+            f"A model or an oracle is not written in JAX ({str(error).splitlines()[0]}). Wrap a "
+            "NumPy function in `oracle_adv.ExternalOracle`."
+        )
+    message = str(error)
+    if not isinstance(error, OSError | ValueError | TypeError | RuntimeError | ImportError):
+        *_, last = traceback.extract_tb(error.__traceback__)
+        message = f"{type(error).__name__} in {last.filename}, line {last.lineno}: {message}"
     for keyword, flag in _FLAGS.items():
         message = re.sub(keyword, flag, message)
     return re.sub(r" ([,.])(?= |$)", r"\1", " ".join(message.split()))
@@ -69,15 +82,30 @@ def _is_import(spec: str) -> bool:
     return not os.path.exists(spec) and re.fullmatch(r".+:[\w.]+", spec) is not None
 
 
+def _module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+@functools.cache
+def _module_at(path: Path) -> ModuleType:
+    """It goes by its whole path, since two versions of a model may share a file name."""
+    spec: Any = importlib.util.spec_from_file_location(str(path), path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    loaded = {*sys.modules}
+    sys.path.insert(0, str(path.parent))
+    spec.loader.exec_module(module)
+    for name in {*sys.modules} - loaded:  # The files beside it may share their names too.
+        if Path(getattr(sys.modules[name], "__file__", None) or "").parent == path.parent:
+            del sys.modules[name]
+    return module
+
+
 def _imported(spec: str) -> Any:
     """The object that `module:name` or `path/to/module.py:name` names."""
     module, _, name = spec.rpartition(":")
-    folder, module = (
-        (Path(module).parent, Path(module).stem) if module.endswith(".py") else ("", module)
-    )
-    sys.path.insert(0, os.path.abspath(folder))
     try:
-        found = importlib.import_module(module)
+        found = _module_at(Path(module).resolve()) if module.endswith(".py") else _module(module)
         for part in name.split("."):
             found = getattr(found, part)
     except Exception as error:
@@ -85,14 +113,20 @@ def _imported(spec: str) -> Any:
     return found
 
 
-def model_from(spec: str, like: str | None) -> Callable:
+def model_from(spec: str, like: str | None, add_channel: bool = False) -> Callable:
     """A saved file, or `module:name`."""
     if not _is_import(spec):
         if not os.path.isfile(spec):
             raise FileNotFoundError(f"There is no model file {spec}. Give a file, or module:name.")
         return load_model(spec, like=like and _imported(like))
     model = _imported(spec)
-    return TorchModel(model) if is_torch(model) else model
+    return TorchModel(model, add_channel=add_channel) if is_torch(model) else model
+
+
+def oracle_from(spec: str) -> AbstractOracle:
+    """`module:name` for an oracle or a JAX function."""
+    oracle = _imported(spec)
+    return oracle if isinstance(oracle, AbstractOracle) else FunctionOracle(oracle)
 
 
 def name_of(spec: str) -> str:
@@ -125,7 +159,7 @@ class Solver:
     def problem(self, missing: str) -> Problem:
         """The benchmark, which stands in for an option that is missing."""
         if self.oracle not in PROBLEMS:
-            raise ValueError(f"This oracle is no benchmark's, so it needs {missing}.")
+            raise ValueError(f"With an oracle of your own this needs {missing}.")
         return PROBLEMS[self.oracle](self.size)
 
     def build(self) -> AbstractOracle:
@@ -146,8 +180,7 @@ class Solver:
             raise ValueError(
                 f"--oracle must be {', '.join(PROBLEMS)} or module:name, not {self.oracle}."
             )
-        oracle = _imported(self.oracle)
-        return oracle if isinstance(oracle, AbstractOracle) else FunctionOracle(oracle)
+        return oracle_from(self.oracle)
 
 
 @dataclasses.dataclass
@@ -178,11 +211,16 @@ class Data:
     def load(self, solver: Solver, key: jax.Array, count: Callable[[Problem], int]) -> Dataset:
         if self.samples is not None:
             check_count("--samples", self.samples)
+        from_file = self.inputs is not None and not _is_import(self.inputs)
+        if not from_file and self != Data(self.inputs, self.samples):
+            raise ValueError("Of the options for the inputs, only --samples works without a file.")
         if self.inputs is None:
             problem = solver.problem("--inputs")
             return Dataset(problem.sample(key, self.samples or count(problem)), None, {})
-        if _is_import(self.inputs):
-            return Dataset(trees.take(_imported(self.inputs), slice(self.samples)), None, {})
+        if not from_file:
+            xs = _imported(self.inputs)
+            xs = np.asarray(xs) if isinstance(xs, list) else xs
+            return Dataset(trees.take(xs, slice(self.samples)), None, {})
         names = ("samples", "stride", "frames", "axes", "values", "drop_endpoint")
         options = {name: getattr(self, name) for name in names}
         data = load_dataset(self.inputs, inputs=self.input_key, outputs=self.output_key, **options)

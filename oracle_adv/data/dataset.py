@@ -56,7 +56,7 @@ def load_dataset(
         stride: Keeps every so many points along each space axis.
         frames: Of a trajectory: the input's and the target's, each a number or several. Frame 0 is
             the initial state. The default is `(0, -1)`.
-        axes: A letter for each axis of the outputs, or of the only array: s for samples, t for
+        axes: A letter for each axis of the array that has the most: s for samples, t for
             time, c for channels, and x, y and z. For instance `"stxy"`.
         values: What false and true stand for in boolean inputs, such as `(3, 12)`.
         drop_endpoint: Whether each space axis ends with a copy of its first point, to be dropped.
@@ -68,6 +68,9 @@ def load_dataset(
         if any(key is not None and key not in file.arrays for key in keys):
             if (stride, frames, axes, values, drop_endpoint or None) != (1, *[None] * 4):
                 raise ValueError("Of a group of arrays, only `samples` can be chosen.")
+            inside = lambda name: any(f"{name}/".startswith(f"{key}/") for key in keys)
+            if len({a.shape[:1] for name, a in file.arrays.items() if inside(name)}) > 1:
+                raise file.error("The arrays differ in their number of samples.")
             return Dataset(*(key and _group(file, key, samples) for key in keys), {})  # pyright: ignore
         layout = recognise(file, keys, axes, frames is not None)
         parts = [part for part in (layout.inputs, layout.outputs) if part is not None]
@@ -76,6 +79,7 @@ def load_dataset(
         if (
             drop_endpoint is None
             and layout.periodic is None
+            and "format_version" not in file.arrays
             and all(_wraps(file, p) for p in parts)
         ):
             raise ValueError(
@@ -105,7 +109,9 @@ def _group(file: Contents, key: str, samples: Any) -> PyTree[np.ndarray]:
         return _real(_Reader(file, Layout(part, None), samples, 1, False).read(part), None)
     inside = [name.removeprefix(f"{key}/") for name in file.arrays if name.startswith(f"{key}/")]
     names = dict.fromkeys(name.partition("/")[0] for name in inside)
-    return {name: _group(file, f"{key}/{name}", samples) for name in names}
+    parts = {name: _group(file, f"{key}/{name}", samples) for name in names}
+    positions = list(map(str, range(len(parts))))
+    return tuple(map(parts.get, positions)) if {*parts} == {*positions} else parts
 
 
 def _wraps(file: Contents, part: Part) -> bool:
@@ -184,10 +190,13 @@ class _Reader:
     def _points(self, part: Part, letter: str, size: int) -> slice:
         if size == 1 or (self.stride == 1 and not self.drop_endpoint):
             return slice(None)
-        if letter == "?" and size <= 8:
+        unknown = {
+            n for a, n in zip(part.axes, self.file.arrays[part.key].shape, strict=True) if a == "?"
+        }
+        if letter == "?" and (size <= 8 or len(unknown - {1}) > 1):
             raise self.file.error(
-                f"The axis of length {size} in {part.key!r} may be channels. Name the axes with "
-                "`axes=`, such as 'scx': s is samples and c channels."
+                f"The axis of length {size} in {part.key!r} may not be space. Name the axes with "
+                "`axes=`, such as 'scx': s is samples, t time and c channels."
             )
         size -= self.drop_endpoint
         periodic = self.drop_endpoint or self.layout.periodic

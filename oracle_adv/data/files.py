@@ -52,7 +52,7 @@ class Contents:
         listed = [f"{name!r} {stored.shape}" for name, stored in self.arrays.items()]
         more = f" and {len(listed) - 20} more" * (len(listed) > 20)
         return ValueError(
-            f"{problem} {self.path} holds {', '.join(listed[:20]) or 'no arrays'}{more}."
+            f"{problem} {self.path} holds {', '.join(listed[:20]) or 'no plain arrays of numbers'}{more}."
         )
 
 
@@ -72,7 +72,7 @@ def _npy(path: Path, _: contextlib.ExitStack) -> Contents:
 
 
 def _npz(path: Path, stack: contextlib.ExitStack) -> Contents:
-    file = stack.enter_context(np.lib.npyio.NpzFile(path, own_fid=False, allow_pickle=False))
+    file = stack.enter_context(np.lib.npyio.NpzFile(path, allow_pickle=False))  # pyright: ignore
     arrays = {}
     for name in file.files:
         with contextlib.suppress(ValueError):  # Python objects, which only a pickle could load.

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from .files import Contents
+from .writing import FORMAT_VERSION
 
 _PAIRS = [
     ("inputs", "outputs"),
@@ -15,7 +16,6 @@ _PAIRS = [
     ("coeff", "sol"),
     ("nu", "tensor"),
 ]
-_FEW = 8  # An axis this short may be channels. A longer one is time or space.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,24 +46,28 @@ def choose_keys(file: Contents, inputs: str | None, outputs: str | None) -> tupl
             raise file.error(f"`{option}={key!r}` names no array.")
     if inputs is not None:
         return inputs, outputs
-    # Lists of coordinates are often called x and y too.
-    big = {
-        name.partition("/")[0]
-        for name, a in file.arrays.items()
-        if _is_batch(a.shape) or "/" in name
-    }
-    pairs = [(a, b) for a, b in _PAIRS if a in big and b in groups and outputs in (None, b)]
+    if (version := file.number("format_version")) is not None and "inputs" in groups:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"{file.path} has format version {version:g}. Upgrade oracle-adv.")
+        return "inputs", "outputs"
+    names, size = {*file.arrays, *groups}, lambda name: math.prod(file.arrays[name].shape)
+    folders = {name[: name.rfind("/") + 1] for name in names}
+    pairs = [(f + a, f + b) for f in sorted(folders) for a, b in _PAIRS if {f + a, f + b} <= names]
+    # Coordinates are often called x and y too. The data beside them is then at least as large.
+    is_grid = lambda x, y: (
+        x.endswith("x")
+        and x in file.arrays
+        and any(size(name) >= max(size(x), 2) for name in file.arrays.keys() - {x, y})
+    )
+    pairs = [pair for pair in pairs if not is_grid(*pair) and outputs in (None, pair[1])]
     if len(pairs) == 1:
         return pairs[0]
-    if len(rest := [*(big or groups) - {outputs}]) == 1 and (
-        len(groups) == 1 or outputs or _has_grid(file)
-    ):
+    rest = [name for name in file.arrays if name != outputs]
+    if outputs or _has_grid(file):
+        rest = [name for name in rest if size(name) > max(file.arrays[name].shape, default=1)]
+    if len(rest) == 1:
         return rest[0], outputs
     raise file.error("Say which arrays to read, with `inputs=` and `outputs=`.")
-
-
-def _is_batch(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 2 or (len(shape) == 2 and shape[1] > 1)
 
 
 def _has_grid(file: Contents) -> bool:
@@ -75,10 +79,11 @@ def recognise(
 ) -> Layout:
     """The layout of these arrays, from `axes` if it is given, and else from what the file shows."""
     first, second = keys
-    shape = file.arrays[second or first].shape
+    larger = max((second or first, first), key=lambda key: len(file.arrays[key].shape))
+    shape = file.arrays[larger].shape
     if axes is not None and (len({*axes} & {*"stcxyz"}) != len(shape) or len(axes) != len(shape)):
         raise ValueError(
-            f"`axes={axes!r}` needs one letter for each axis of {second or first!r} {shape}: s for "
+            f"`axes={axes!r}` needs one letter for each axis of {larger!r} {shape}: s for "
             "samples, t for time, c for channels, and x, y and z."
         )
     if second is None:
@@ -115,12 +120,11 @@ def _one_array(file: Contents, key: str, axes: str | None, wants_frames: bool) -
         fits = []
         if len(shape) == 2 or (len(shape) == 3 and shape[1] == shape[2]):
             fits += [] if wants_frames else ["s" + "?" * (len(shape) - 1)]
-        if len(shape) == 4:
-            fits += ["stxy"] * (shape[2] == shape[3] and (shape[1] > _FEW or wants_frames))
-            fits += ["sxyt"] * (shape[1] == shape[2] and (shape[3] > _FEW or wants_frames))
-        if len(fits) != 1:
+        if len(shape) == 4 and wants_frames:  # Nothing else tells time from channels, or from z.
+            fits += ["stxy"] * (shape[2] == shape[3]) + ["sxyt"] * (shape[1] == shape[2])
+        if len(fits) != 1 or (not wants_frames and times is not None and len(times) in shape[1:]):
             raise _ambiguous(file, key)
-        axes = fits[0]
+        axes = str(fits[0])
     return Layout(None, Part(key, axes), 0, times) if "t" in axes else Layout(Part(key, axes), None)
 
 
@@ -137,14 +141,22 @@ def _two_arrays(file: Contents, first: str, second: str, axes: str | None) -> La
     extra = [
         i for i in range(1, len(shape)) if len(start) > 1 and shape[:i] + shape[i + 1 :] == start
     ]
-    if axes is None and not extra:
+    if axes is None and shape == (1, *start[:1]) != start:  # MATLAB's row of scalar outputs.
+        return Layout(unknown(first, start), Part(second, "1s"), attributes=attributes)
+    if axes is not None and len(start) > len(shape):
+        if len(own := axes.replace("c", "")) != len(shape) or "t" in axes:
+            raise file.error(f"`axes={axes!r}` does not fit {second!r}.")
+        return Layout(Part(first, axes), Part(second, own), attributes=attributes)
+    if axes is None and (not extra or "format_version" in file.arrays):
         return Layout(unknown(first, start), unknown(second, shape), attributes=attributes)
     head = lambda key, fixed: file.arrays[key].read(
         tuple(0 if i in fixed else slice(None) for i in range(len(file.arrays[key].shape)))
     )
-    repeats = lambda s, t: np.allclose(
-        head(second, (s, t)), head(first, (s - (0 <= t < s),)), 1e-4, 1e-6
-    )
+
+    def repeats(s: int, t: int) -> bool:
+        initial = head(first, (s - (0 <= t < s),)).astype(float)
+        return bool(np.abs(head(second, (s, t)) - initial).max() <= 1e-4 * np.abs(initial).max())
+
     # The FNO generators: Burgers leaves frame 0 blank, and Navier-Stokes starts after it.
     blank = lambda s, t: second == "output" and not head(second, (s, t)).any()
     times = file.vector("t")

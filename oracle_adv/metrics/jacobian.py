@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .. import trees
 from ..attacks.gradients import GradientKind
 from ..checks import check_count, check_positive
-from ..error import ErrorOperator, Evaluation, scaled
+from ..error import ErrorOperator, Evaluation, Gradient, scaled
 from ..norms import nonzero, norm
 from ..oracles.base import AbstractOracle
-from ..status import Status, first_failure
+from ..status import Status, first_failure, require
+from .differences import Differences
 
 Inputs = Float[Array, " inputs"]
 Outputs = Float[Array, " outputs"]
@@ -85,7 +86,7 @@ class Differentiated(eqx.Module):
 
 
 class Jacobian:
-    """J at one input, on flat vectors. It lives inside one trace.
+    """J at one input, on flat vectors. It lives inside one trace. Only J^T works unless `forward`.
 
     Without a VJP there is no product with J^T. J is then measured along the smoothest directions
     once, and stands for its restriction to them, whose norms are lower bounds.
@@ -97,18 +98,25 @@ class Jacobian:
         probes: The products that the restriction took, or `None` if there is a VJP.
     """
 
-    def __init__(self, fn: Differentiated, x: PyTree[Array]):
+    def __init__(self, fn: Differentiated, x: PyTree[Array], *, forward: bool = True):
         self.fn, self.x = fn, x
         scale = 1 if fn.input_scale is None else fn.input_scale
         self.scale = trees.flatten(trees.broadcast_like(scale, x, "input_scale"))
         if fn.error.has_vjp:
-            evaluation, self.value, self.pullback = fn.error.vjp(x, fn.output)
-            self.status, self.complete, self.probes = evaluation.status, True, None
+            self.evaluation, self.value, self.pullback = fn.error.vjp(x, fn.output)
+            self.status, self.complete, self.probes = self.evaluation.status, True, None
         else:
-            evaluation = fn.error(x)
-            self.value, self.status = fn.output(evaluation), evaluation.status
+            self.evaluation = fn.error(x)
+            self.value, self.status = fn.output(self.evaluation), self.evaluation.status
+        self.differences = (
+            None
+            if fn.kind(forward=forward) != GradientKind.FINITE_DIFFERENCE
+            else self._calibrate()
+        )
+        if not fn.error.has_vjp:
             self.basis = _smoothest(x, fn.directions)
-            self.images = jax.lax.map(lambda v: self._push(v, self.status == 0), self.basis)
+            images = jax.lax.map(lambda v: self._push(v, self.status == 0), self.basis)
+            self.images = trees.nan_unless(self.resolves(norm(images)), images)
             self.complete, self.probes = len(self.basis) == self.scale.size, len(self.basis)
         self.shape = (trees.flatten(self.value).size, self.scale.size)
         self.dtype = self.scale.dtype
@@ -122,47 +130,54 @@ class Jacobian:
     def backward(self, w: Outputs, active: Bool[Array, ""]) -> Inputs:
         """J^T w, likewise."""
         if self.probes is None:
-            gradient = self.pullback(trees.unflatten(trees.nan_unless(active, w), self.value))
-            return trees.flatten(gradient.known.value) * self.scale
+            return trees.flatten(self._pull(w, active).known.value) * self.scale
         return product(product(self.images, w), self.basis)
 
-    def status_of(self, result: Array, *later: Int[Array, ""]) -> Int[Array, ""]:
-        """The status of something computed from products, which are NaN on failure."""
-        failed = jnp.where(jnp.isfinite(result).all(), 0, np.int32(Status.GRADIENT_FAILED))
-        return first_failure(self.status, failed, *later)
+    def resolves(self, size: Float[Array, ""]) -> Bool[Array, ""]:
+        """Whether products of this size mean anything. Finite differences may be mostly error."""
+        return jnp.array(True) if self.differences is None else self.differences.resolves(size)
+
+    def status_of(self, result: Array, w: Outputs | None = None) -> Int[Array, ""]:
+        """The status of something computed from products, which are NaN on failure.
+
+        A model that gives no gradient along w, or along a stand-in for it, is flagged.
+        """
+        status = first_failure(
+            self.status, require(trees.all_finite(result), Status.GRADIENT_FAILED)
+        )
+        if self.probes is not None or self.fn.part == Part.SOLVER:
+            return status
+        w = np.cos(2.4 * np.arange(self.shape[0]), dtype=self.dtype) if w is None else w  # pyright: ignore
+        responds = self._pull(w, self.status == 0).model_responds | jnp.all(w == 0)  # pyright: ignore
+        honest = responds | self.fn.error.model_is_constant(self.evaluation)
+        return first_failure(status, require(honest, Status.NO_GRADIENT))
+
+    def _pull(self, w: Outputs, active: Bool[Array, ""]) -> Gradient:
+        return self.pullback(trees.unflatten(trees.nan_unless(active, w), self.value))
 
     def cost(self, products: Int[Array, ""] | int) -> Int[Array, ""]:
         """The products of the real operator, for this many of this one."""
         return jnp.asarray(products if self.probes is None else self.probes, jnp.int32)
 
     def _push(self, v: Inputs, active: Bool[Array, ""]) -> Outputs:
-        error, x = self.fn.error, trees.nan_unless(active, self.x)
-        if error.has_jvp:
-            tangent = error.jvp(x, trees.unflatten(self.scale * v, x), self.fn.output)
-            return trees.flatten(tangent.value)
-        step = self._step(v)
+        if self.differences is not None:
+            return self.differences(v, active)
+        x = trees.nan_unless(active, self.x)
+        tangent = self.fn.error.jvp(x, trees.unflatten(self.scale * v, x), self.fn.output)
+        return trees.flatten(tangent.value)
 
-        def moved(distance: Array) -> Outputs:
-            point = trees.add(x, trees.unflatten(distance * self.scale * v, x))
+    def _calibrate(self) -> Differences:
+        error, free, seen = self.fn.error, self.scale != 0, self.evaluation
+
+        def moved(change: Inputs) -> Outputs:
+            point = trees.add(self.x, trees.unflatten(self.scale * change, self.x))
             return trees.flatten(self.fn.output(error(point)))
 
-        ahead, behind = jax.lax.map(moved, jnp.stack([step, -step]))
-        return (ahead - behind) / (2 * step)
-
-    def _step(self, v: Inputs) -> Float[Array, ""]:
-        """The step of a central difference, which balances noise against curvature in each leaf."""
-        noise = max(self.fn.error.oracle.noise, self.fn.error.model.noise)
-        units = jnp.where(self.scale != 0, trees.flatten(self.x) / nonzero(self.scale), 0)
-
-        def rate(x: Array, v: Array) -> Array:
-            size = nonzero(norm(x, np.inf))
-            # Noise follows the size of a field, and curvature its variation.
-            variation = jnp.clip(jnp.ptp(x) / size, 0.01, 1) if x.size > 1 else 1
-            rounding = max(noise, 4 * float(jnp.finfo(x.dtype).eps))
-            return norm(v, np.inf) / (size * (rounding * variation**2) ** (1 / 3))
-
-        parts = (trees.unflatten(a, self.x) for a in (units, jnp.where(self.scale != 0, v, 0)))
-        return 1 / nonzero(jnp.max(trees.flatten(jax.tree.map(rate, *parts))))
+        units = jnp.where(free, trees.flatten(self.x) / nonzero(self.scale), 0)
+        size = norm(self.value) if self.fn.part != Part.ERROR else seen.target_norm + seen.error
+        noise = max(error.oracle.noise, error.model.noise)
+        value = trees.flatten(self.value)
+        return Differences(moved, value, trees.unflatten(units, self.x), free, noise, size)
 
 
 def _smoothest(x: PyTree[Array], count: int) -> Float[Array, "count inputs"]:

@@ -14,7 +14,7 @@ from ..checks import check_count, check_type
 from ..devices import Devices
 from ..norms import norm, normalise
 from ..oracles.base import AbstractOracle
-from ..status import PerSample, Status, require
+from ..status import PerSample, Status, first_failure, require
 from .jacobian import Differentiated, Jacobian
 from .svd import AbstractSingularMethod, Lanczos
 
@@ -97,13 +97,15 @@ def jacobian_error(
 
 
 def _jacobian_error(fn: Differentiated, x: PyTree[Array]) -> JacobianError:
-    jacobian = Jacobian(fn, x)
+    jacobian = Jacobian(fn, x, forward=False)
     e = trees.flatten(jacobian.value)
     g = jacobian.backward(normalise(e), jacobian.status == 0)
-    status, size = jacobian.status_of(g), norm(e)
-    vectors = (trees.unflatten(v, x) for v in (normalise(g), size * g))
+    status, size = jacobian.status_of(g, normalise(e)), norm(e)
+    direction, vector = (trees.unflatten(v, x) for v in (normalise(g), size * g))
     exact = (status == 0) & jacobian.complete
-    return JacobianError(size * norm(g), *vectors, size, exact, status, fn.kind(forward=False))
+    return JacobianError(
+        size * norm(g), direction, vector, size, exact, status, fn.kind(forward=False)
+    )
 
 
 def singular_triplets(
@@ -159,9 +161,12 @@ def _triplets(
             f"`k={k}` is too many: the Jacobian is {jacobian.shape[0]} by {jacobian.shape[1]}."
         )
     values, left, right, converged, steps = method.run(jacobian, k, key)
+    values = trees.nan_unless(jacobian.resolves(values[0]), values)
     valid = jnp.isfinite(values).all()
     converged &= valid
-    status = jacobian.status_of(values, require(converged.all(), Status.NOT_CONVERGED))
+    status = first_failure(
+        jacobian.status_of(values), require(converged.all(), Status.NOT_CONVERGED)
+    )
     shaped = lambda rows, like: jax.vmap(trees.unflatten, (0, None))(rows, like)
     return SingularTriplets(
         values=values,

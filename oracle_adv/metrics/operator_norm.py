@@ -147,7 +147,8 @@ def _measure(
         ascend = lambda key: _ascend(jacobian, p, q, steps, key)
         sizes, vs, settled, counts = jax.vmap(ascend)(jax.random.split(key, _STARTS))
         v, converged, products = vs[sizes.argmax()], settled[sizes.argmax()], 2 * counts.sum()
-    status = jacobian.status_of(sizes)
+    usable = (by_rows and not by_columns) | jacobian.resolves(sizes.max())
+    status = jacobian.status_of(trees.nan_unless(usable, sizes))
     return OperatorNorm(
         *trees.nan_unless(status == 0, (sizes.max(), trees.unflatten(v, x))),
         converged=(status == 0) & converged,

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 Name = TypeVar("Name")
 Values = Float[np.ndarray, " count"]

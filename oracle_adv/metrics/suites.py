@@ -1,11 +1,12 @@
 """Judging models on suites of shifted inputs, and under each other's attacks."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from ..attacks.constraints import AbstractConstraint
 from ..attacks.driver import attack
@@ -13,8 +14,12 @@ from ..attacks.objectives import AbstractObjective, Discrepancy, FixedTarget, Mo
 from ..attacks.result import AttackResult
 from ..labels import Labelled
 from ..oracles.base import AbstractOracle
-from ..status import valid_mean
+from ..status import Status, valid_mean
 from .generalisation import GeneralisationError, generalisation_error
+
+
+def _mean(values: ArrayLike, status: ArrayLike) -> float:
+    return math.inf if Status.MODEL_NONFINITE in np.asarray(status) else valid_mean(values, status)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +33,11 @@ class SuiteError:
     sets: Mapping[str, GeneralisationError]
 
     def per_set(self, measure: str = "relative") -> dict[str, float]:
-        """Each set's mean `relative`, `norm`, `mse` or `rmse`. Failed samples are left out."""
-        return {name: valid_mean(getattr(e, measure), e.status) for name, e in self.sets.items()}
+        """Each set's mean `relative`, `norm`, `mse` or `rmse`.
+
+        Samples on which the solver failed are left out. If the model failed, it is infinite.
+        """
+        return {name: _mean(getattr(e, measure), e.status) for name, e in self.sets.items()}
 
     def mean(self, measure: str = "relative") -> float:
         """The mean of those. It is NaN if a whole set failed."""
@@ -71,16 +79,19 @@ class CrossAttack:
     results: Mapping[str, Mapping[str, AttackResult]]
 
     def matrix(self) -> dict[str, dict[str, float]]:
-        """The mean squared 2-norm of F - G, over the samples that every attack succeeded on.
+        """The mean squared 2-norm of F - G, over the samples on which each attack succeeded.
 
         Each row ends with `"worst"`, which takes the strongest attack on each sample.
         """
-        status = np.max([r.status for row in self.results.values() for r in row.values()], axis=0)
         table = {}
         for model, row in self.results.items():
             squares = {name: np.asarray(result.error, float) ** 2 for name, result in row.items()}
-            squares["worst"] = np.max(list(squares.values()), axis=0)
-            table[model] = {name: valid_mean(values, status) for name, values in squares.items()}
+            table[model] = {
+                name: _mean(squares[name], result.status) for name, result in row.items()
+            }
+            worst = np.max([np.where(r.ok, squares[name], -1) for name, r in row.items()], axis=0)
+            failed = math.inf in table[model].values()
+            table[model]["worst"] = math.inf if failed else valid_mean(worst, worst < 0)
         return table
 
 

@@ -12,9 +12,18 @@ from jaxtyping import Array, Int, PyTree
 
 from .. import trees
 from ..batching import finite_sample
-from ..status import Solution, Status, first_failure, require
-
-Pullback = Callable[[PyTree[Array]], Solution]
+from ..status import Solution, Status, first_failure
+from .checked import (
+    Pullback,
+    call_by_protocol,
+    call_directly,
+    call_in_both_modes,
+    checked_jvp,
+    checked_solve,
+    checked_vjp,
+    conform,
+    input_status,
+)
 
 
 class GridLayout(NamedTuple):
@@ -150,7 +159,7 @@ class AbstractOracle(eqx.Module):
     def jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[PyTree[Array], PyTree[Array]]:
         """G(x) and J v. NaN on failure."""
         x = self.accept(x)
-        solution, tangent = checked_jvp(self, x, _conform(v, x, "tangent"))
+        solution, tangent = checked_jvp(self, x, conform(v, x, "tangent"))
         return solution.value, tangent.value
 
 
@@ -186,7 +195,7 @@ class AbstractJaxOracle(AbstractOracle):
         if self.skips_nan:
             solution = run(x)
             return solution.value, solution.status
-        status, stand_in = _input_status(x), finite_sample(jax.lax.stop_gradient(x))
+        status, stand_in = input_status(x), finite_sample(jax.lax.stop_gradient(x))
         x = trees.where(status == 0, x, stand_in)
         if self.calls_solver:  # With no finite input at all, do not call it.
             traced = eqx.filter_closure_convert(run, x)
@@ -237,34 +246,6 @@ class _Detached(AbstractJaxOracle):
         return self.oracle.solve(jax.lax.stop_gradient(x))
 
 
-@eqx.filter_jit
-def checked_solve(oracle: AbstractOracle, x: PyTree[Array]) -> Solution:
-    """`oracle.solve`, with NaN exactly where the status is a failure."""
-    return oracle.solve(x).checked(_input_status(x))
-
-
-@eqx.filter_jit
-def checked_vjp(oracle: AbstractOracle, x: PyTree[Array]) -> tuple[Solution, Pullback]:
-    """`oracle.solve_vjp`, with NaN exactly where the status is a failure."""
-    if not oracle.has_vjp:
-        raise NotImplementedError(f"This {type(oracle).__name__} has no VJP: `has_vjp` is false.")
-    solution, pullback = oracle.solve_vjp(x)
-    solution = solution.checked(_input_status(x))
-    return solution, _CheckedPullback(pullback, solution)
-
-
-@eqx.filter_jit
-def checked_jvp(
-    oracle: AbstractOracle, x: PyTree[Array], v: PyTree[Array]
-) -> tuple[Solution, Solution]:
-    """`oracle.solve_jvp`, with NaN exactly where the status is a failure."""
-    if not oracle.has_jvp:
-        raise NotImplementedError(f"This {type(oracle).__name__} has no JVP: `has_jvp` is false.")
-    solution, tangent = oracle.solve_jvp(x, v)
-    solution = solution.checked(_input_status(x))
-    return solution, tangent.checked(solution.status, nonfinite=Status.GRADIENT_FAILED)
-
-
 def check_input_shape(oracle: AbstractOracle, x: PyTree[Array], shape: tuple[int, ...]) -> None:
     """Raises unless x is one field on the oracle's grid."""
     if trees.shapes(x) != shape:
@@ -273,28 +254,6 @@ def check_input_shape(oracle: AbstractOracle, x: PyTree[Array], shape: tuple[int
             f"{trees.shapes(x)}. Check `num_points`, and the batch axis: `xs` needs one, while a "
             "direct call takes a single sample."
         )
-
-
-def _input_status(x: PyTree[Array]) -> Int[Array, ""]:
-    return require(trees.all_finite(x), Status.INVALID_INPUT)
-
-
-def _conform(vector: PyTree, like: PyTree[Array], name: str) -> PyTree[Array]:
-    if trees.shapes(vector) != trees.shapes(like):
-        raise ValueError(
-            f"The {name} has shape {trees.shapes(vector)}, but must have {trees.shapes(like)}."
-        )
-    return jax.tree.map(lambda v, leaf: jnp.asarray(v).astype(leaf.dtype), vector, like)
-
-
-class _CheckedPullback(eqx.Module):
-    pullback: Pullback
-    solution: Solution
-
-    @eqx.filter_jit
-    def __call__(self, w: PyTree[Array]) -> Solution:
-        gradient = self.pullback(_conform(w, self.solution.value, "cotangent"))
-        return gradient.checked(self.solution.status, nonfinite=Status.GRADIENT_FAILED)
 
 
 def _value_of(pullback: Pullback, w: PyTree[Array]) -> PyTree[Array]:
@@ -308,60 +267,7 @@ def _jax_pullback(pullback: Callable, w: PyTree[Array]) -> Solution:
 
 def _call(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
     if isinstance(oracle, AbstractJaxOracle) and oracle.has_vjp:
-        return _call_directly(oracle, x)
+        return call_directly(oracle, x)
     if oracle.has_vjp and oracle.has_jvp:
-        return _call_in_both_modes(x, oracle=oracle)
-    return _call_by_protocol(x, oracle)
-
-
-@eqx.filter_jit
-def _call_directly(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
-    solution = checked_solve(oracle, x)
-    # A solver that masks bad input has derivative zero there. This term makes it NaN.
-    flat = trees.flatten(x)
-    poison = jnp.sum(flat - jax.lax.stop_gradient(flat)) * jnp.where(solution.ok, 0, jnp.nan)
-    return jax.tree.map(lambda y: y + poison.astype(y.dtype), solution.value)
-
-
-@eqx.filter_custom_jvp
-def _call_in_both_modes(x: PyTree[Array], *, oracle: AbstractOracle) -> PyTree[Array]:
-    return checked_solve(oracle, x).value
-
-
-@_call_in_both_modes.def_jvp
-def _call_tangent(primals: tuple[PyTree], tangents: tuple[PyTree], *, oracle: AbstractOracle):
-    (x,), (v,) = primals, tangents
-    solution, pullback = checked_vjp(oracle, x)
-    zeros = lambda tree: jax.tree.map(jnp.zeros_like, tree)
-    v = eqx.combine(v, zeros(x))
-    nothing = 0 * trees.flatten(v)[0]  # JAX transposes only what depends on the tangent.
-    blank = jax.tree.map(
-        lambda y: jnp.broadcast_to(nothing.astype(y.dtype), y.shape), solution.value
-    )
-    # This is JAX's one public way to name both a linear map and its transpose. It needs a square
-    # map, so both act on pairs of an input and an output.
-    _, tangent = jax.lax.custom_linear_solve(
-        lambda pair: pair,
-        (v, blank),
-        solve=lambda _, pair: (zeros(x), checked_jvp(oracle, x, pair[0])[1].value),
-        transpose_solve=lambda _, pair: (pullback(pair[1]).value, zeros(solution.value)),
-    )
-    return solution.value, tangent
-
-
-@eqx.filter_custom_vjp
-def _call_by_protocol(x: PyTree[Array], oracle: AbstractOracle) -> PyTree[Array]:
-    return checked_solve(oracle, x).value
-
-
-@_call_by_protocol.def_fwd
-def _call_forward(_perturbed: PyTree, x: PyTree[Array], oracle: AbstractOracle):
-    solution, pullback = checked_vjp(oracle, x)
-    return solution.value, pullback
-
-
-@_call_by_protocol.def_bwd
-def _call_backward(pullback: _CheckedPullback, w: PyTree, *_):
-    # Outputs that the caller does not use get `None` as their cotangent.
-    dense = lambda leaf, part: jnp.zeros_like(leaf) if part is None else part
-    return pullback(jax.tree.map(dense, pullback.solution.value, w)).value
+        return call_in_both_modes(x, oracle=oracle)
+    return call_by_protocol(x, oracle)

@@ -14,7 +14,8 @@ from jaxtyping import Array, PyTree
 from .. import trees
 from ..checks import check_count, check_positive
 from ..status import Solution, Status
-from .base import AbstractOracle, Pullback
+from .base import AbstractOracle
+from .checked import Pullback
 from .host import Functions, Host
 
 

@@ -1,7 +1,6 @@
 """Running a user's NumPy functions for JAX: in batches, in parallel, and with failures kept."""
 
 import collections
-import functools
 import hashlib
 import inspect
 import logging
@@ -232,7 +231,7 @@ def _rows(array: np.ndarray) -> np.ndarray:
 
 def _finite(batch: Batch) -> Bool[np.ndarray, " batch"]:
     rows = [np.isfinite(_rows(leaf)).all(axis=1) for leaf in jax.tree.leaves(batch)]
-    return functools.reduce(np.logical_and, rows)
+    return np.all(rows, axis=0)
 
 
 def _digest(x: PyTree) -> bytes:

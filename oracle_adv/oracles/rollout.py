@@ -12,15 +12,8 @@ from jaxtyping import Array, Int, PyTree
 from .. import trees
 from ..checks import check_count, check_positive, check_type
 from ..status import Solution, Status, first_failure
-from .base import (
-    AbstractOracle,
-    AbstractTimeOracle,
-    GridLayout,
-    Pullback,
-    checked_jvp,
-    checked_solve,
-    checked_vjp,
-)
+from .base import AbstractOracle, AbstractTimeOracle, GridLayout
+from .checked import Pullback, checked_jvp, checked_solve, checked_vjp
 
 State = PyTree[Array]
 Statuses = Int[Array, " frames"]

@@ -7,10 +7,10 @@ Slopes = Float[np.ndarray, "directions weights"]
 Rises = Float[np.ndarray, "steps directions weights"]
 
 
-def relative_gap(a: np.ndarray, b: np.ndarray) -> float:
-    """||a - b|| over the larger of their norms. Zero if both are zero."""
+def relative_gap(a: np.ndarray, b: np.ndarray, rounding: float = 0) -> float:
+    """||a - b||, less what rounding explains, over the larger of their norms."""
     size = max(np.linalg.norm(a), np.linalg.norm(b))
-    return float(np.linalg.norm(a - b) / (size or 1))
+    return float(np.maximum(np.linalg.norm(a - b) - rounding, 0) / (size or 1))
 
 
 def _norms(rises: Rises) -> Float[np.ndarray, " steps"]:
@@ -21,34 +21,37 @@ class Remainder:
     """<w, G(x + h v) - G(x)> on both sides of x, at steps h that fall by a constant factor.
 
     Long steps suffer from curvature and short ones from noise. The slope is read where two
-    neighbouring central differences agree best, and their gap is its uncertainty.
+    neighbouring central differences agree best, and their gap is its doubt.
     """
 
-    def __init__(
-        self, steps: Float[np.ndarray, " steps"], ahead: Rises, behind: Rises, rounding: float
-    ):
+    def __init__(self, steps: np.ndarray, ahead: Rises, behind: Rises, rounding: float):
         self.steps, self.ahead, self.rounding = steps, ahead, rounding
         central = (ahead - behind) / (2 * steps[:, None, None])
+        # At a kink the two sides differ however short the step, and a claim may be either's.
+        kinks = np.nan_to_num(_norms(ahead + behind) / (2 * steps), nan=np.inf)
         doubts = _norms(np.diff(central, axis=0)) + rounding / steps[1:]
         # An output that is rounded to a few digits stops responding below some step.
         responds = _norms(ahead) + _norms(behind) != 0
         doubts[np.isnan(doubts) | (responds.any() & ~responds[1:])] = np.inf
-        self.best = int(np.argmin(doubts))
-        self.slope, self.doubt = central[self.best + 1], float(doubts[self.best])
-        # At a stationary point the slope is zero, and the one-sided rise gives the scale.
-        self.scale = float(
-            max(np.linalg.norm(self.slope), _norms(ahead)[self.best] / steps[self.best])
+        # Steps that leap over a wiggle agree too, on a slope that is small beside the true one.
+        sizes = np.maximum(_norms(central)[1:], np.finfo(float).tiny)
+        with np.errstate(over="ignore"):
+            self.best = int(np.argmin(np.nan_to_num(doubts / sizes, nan=np.inf, posinf=np.inf)))
+        self.slope = central[self.best + 1]
+        self.doubt = float(doubts[self.best] + kinks[self.best + 1 :].min())
+
+    def verdict(self, claim: Slopes, tolerance: float) -> bool | None:
+        """Whether the remainder has no first-order term. `None` if the doubt hides the answer."""
+        size = max(np.linalg.norm(self.slope), np.linalg.norm(claim))
+        gap = np.linalg.norm(claim - self.slope)
+        if (
+            self.doubt <= 0.25 * np.linalg.norm(self.slope)
+            and gap > tolerance * size + 2 * self.doubt
+        ):
+            return False
+        return (
+            True if self.doubt <= 0.05 * size and gap <= tolerance * size + 2 * self.doubt else None
         )
-        flat = np.nanmax(_norms(ahead), initial=0) <= 1000 * rounding
-        self.settled = bool(np.isfinite(self.doubt) and (self.doubt <= 0.25 * self.scale or flat))
-
-    def gap(self, claim: Slopes) -> float:
-        """The claim's relative distance from the slope."""
-        return relative_gap(claim, self.slope)
-
-    def accepts(self, claim: Slopes, tolerance: float) -> bool:
-        """Whether the remainder has no first-order term beyond the tolerance and the doubt."""
-        return bool(np.linalg.norm(claim - self.slope) <= tolerance * self.scale + 2 * self.doubt)
 
     def order(self, claim: Slopes) -> str:
         """How fast G(x + h v) - G(x) - h J v falls with h, at the last steps above the noise."""

@@ -10,7 +10,8 @@ from .. import trees
 from ..checks import check_count, check_type
 from ..resampling import resample
 from ..status import Solution, Status
-from .base import AbstractOracle, Pullback, checked_jvp, checked_solve, checked_vjp
+from .base import AbstractOracle
+from .checked import Pullback, checked_jvp, checked_solve, checked_vjp
 
 
 class _AbstractWrapper(AbstractOracle):

@@ -13,7 +13,7 @@ from .problem import Sampler, Sets
 LOW, HIGH = 3.0, 12.0
 
 # Each family, with the ranges of alpha and tau that the broad suite spans.
-_FAMILIES = {
+_FAMILIES: dict[str, tuple[Callable, tuple[float, float], tuple[float, float]]] = {
     "matern smooth": (families.matern, (3.3, 5.2), (1.2, 3)),
     "matern fine": (families.matern, (1.05, 1.8), (7, 16)),
     "high-pass": (families.high_pass, (0.8, 1.6), (5, 13)),
@@ -95,7 +95,9 @@ def suites(points: int) -> dict[str, Sets]:
     """The paper's 50 sets, and 48 that take every family from sparse to dense."""
     fractions, order = np.linspace(0.16, 0.84, 6), [2, 5, 0, 3, 1, 4]
     broad = {
-        name: zip(fractions, np.linspace(*alphas, 6)[order], np.linspace(*taus, 6), strict=True)
+        name: zip(
+            fractions, np.linspace(*alphas, num=6)[order], np.linspace(*taus, num=6), strict=True
+        )
         for name, (_, alphas, taus) in _FAMILIES.items()
     }
     return {

@@ -57,4 +57,4 @@ def suites(points: int) -> dict[str, Sets]:
         suite: {f"alpha {alpha}, tau {tau}": sampler(points, alpha, tau) for alpha, tau in pairs}
         for suite, pairs in _SPECTRA.items()
     }
-    return spectra | {"far": {name: sampler(points, transform=fn) for name, fn in _FAR.items()}}
+    return {**spectra, "far": {name: sampler(points, transform=fn) for name, fn in _FAR.items()}}

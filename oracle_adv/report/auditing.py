@@ -1,44 +1,21 @@
-"""`audit`: the stages, most telling first, within a budget."""
+"""`audit`: checks the arguments, and runs the stages, most telling first."""
 
-import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from .. import trees
-from ..attacks.constraints import AbstractConstraint, sample_radii
-from ..attacks.driver import attack
-from ..attacks.result import AttackResult
-from ..attacks.verify import verify
-from ..batching import as_batch, as_key, batch_size, default_chunk_size, sample_keys
+from ..attacks.constraints import AbstractConstraint
+from ..batching import as_batch, as_key
 from ..checks import check_count
-from ..devices import Devices, count
-from ..error import ErrorOperator
-from ..labels import Labelled, describe_failures, label
-from ..metrics.generalisation import generalisation_error
-from ..metrics.local import jacobian_error
-from ..metrics.operator_norm import spectral_norm
-from ..metrics.suites import suite_error
-from ..metrics.svd import Lanczos
-from ..metrics.sweep import BudgetSweep, keep_larger
+from ..devices import Devices
 from ..oracles.base import AbstractOracle
-from ..oracles.checking import OracleCheck, check_oracle
-from ..oracles.function import FunctionOracle
 from ..progress import progress_bar
-from ..stored import DatasetCheck, check_dataset
 from ..training.history import TrainResult
 from .allowance import Allowance
 from .findings import ModelAudit
 from .result import Audit
-
-_SMALLER = (1 / 2, 1 / 4, 1 / 8)  # The sweep's other budgets, as shares of the constraint's.
-_LANCZOS = Lanczos(tolerance=0.02, max_steps=16)
-_DIRECTIONS = 24  # That the local metrics probe where there is no VJP.
-_VERIFIED = 4
-_FEWEST = 4  # Samples, below which a tight budget shortens the search instead.
+from .stages import Stages
 
 
 def audit(
@@ -75,7 +52,7 @@ def audit(
         key: For the attacks. The default is `jax.random.key(0)`.
         outputs: Stored targets of `xs`. It is an error if they are not the oracle's.
         suites: Shifted inputs, as `{suite: {set: batch}}`.
-        samples: The most inputs to attack, spread over `xs`. The clean error takes all.
+        samples: The most inputs to attack: each model's worst, and others spread over `xs`.
         steps: As in [`attack`][oracle_adv.attack].
         max_seconds: A limit on the time. It can be passed by the compilation and first chunk of
             the one attack that every audit needs.
@@ -101,262 +78,19 @@ def audit(
     allowance = Allowance(max_seconds, max_solves, devices)
     shared = {"output_scale": output_scale, "devices": devices}
     key = jax.random.key(0) if key is None else as_key(key)
-    auditor = _Auditor(named, oracle, as_batch(xs, "xs"), constraint, key, steps, shared, allowance)
+    stages = Stages(named, oracle, as_batch(xs, "xs"), constraint, key, steps, shared, allowance)
     with progress_bar("Auditing", show=progress) as allowance.show:
-        auditor.measure_clean()
-        stored = None if outputs is None else auditor.check_outputs(outputs)
-        checked = auditor.check_oracle() if check else None
-        auditor.attack_in_full(samples, suites or {})
-        auditor.verify(reference)
-        auditor.sweep()
-        auditor.measure_locally()
-        auditor.measure_shifted(suites or {})
+        stages.measure_clean()
+        stored = None if outputs is None else stages.check_outputs(outputs)
+        checked = stages.check_oracle() if check else None
+        stages.attack_in_full(samples, suites or {})
+        stages.verify(reference)
+        stages.sweep()
+        stages.measure_locally()
+        stages.measure_shifted(suites or {})
         allowance.show(1, "")
-    models = {str(name): ModelAudit(**parts) for name, parts in auditor.found.items()}
+    models = {str(name): ModelAudit(**parts) for name, parts in stages.found.items()}
     return Audit(
-        *(models, oracle, constraint, auditor.xs, auditor.attacked, checked, stored),
+        *(models, oracle, constraint, stages.xs, stages.attacked, checked, stored),
         *(tuple(allowance.skipped), allowance.solves, allowance.seconds),
     )
-
-
-class _Auditor:
-    """Each method is one stage, and adds what it finds to `found`."""
-
-    def __init__(
-        self,
-        models: dict[str, Any],
-        oracle: AbstractOracle,
-        xs: PyTree,
-        constraint: AbstractConstraint,
-        key: PRNGKeyArray,
-        steps: int | None,
-        shared: dict[str, Any],
-        allowance: Allowance,
-    ):
-        trained = {name: m for name, m in models.items() if isinstance(m, TrainResult)}
-        self.models = models | {name: result.model for name, result in trained.items()}
-        self.found: dict[str, dict[str, Any]] = {
-            name: {"training": trained[name].history if name in trained else None}
-            for name in models
-        }
-        self.errors = [ErrorOperator(model, oracle) for model in self.models.values()]
-        self.oracle, self.constraint, self.steps = oracle, constraint, steps
-        self.xs, self.size, self.shared = jax.device_get(xs), batch_size(xs, "xs"), shared
-        self.radii = np.asarray(sample_radii(constraint, xs))
-        self.keys, self.allowance = sample_keys(key, self.size), allowance
-
-    def _label(self, xs: PyTree, stage: str, chunk_size: int | None = None) -> Labelled:
-        pairs = label(self.oracle, xs, chunk_size=chunk_size, devices=self.shared["devices"])
-        self.allowance.spend(len(pairs.status), stage)
-        return jax.device_get(pairs)
-
-    def measure_clean(self) -> None:
-        """Also learns the solver's pace, from the second of two batches."""
-        allowance, stage = self.allowance, "the clean error"
-        order = _spread(self.size)
-        self.chunk = max(default_chunk_size(self.xs), self.oracle.prepare(self.xs))
-        self.chunk = min(self.chunk, 16) if jax.default_backend() == "cpu" else self.chunk
-        first = int(np.clip(allowance.left() // 20, 1, 2) if math.isfinite(allowance.left()) else 2)
-        parts, done = [], 0
-        for stop in (first, 2 * first, None):
-            rows = order[done : stop or done + int(min(allowance.left() / 10, self.size))]
-            if len(rows):
-                start = allowance.seconds
-                parts.append(self._label(trees.take(self.xs, rows), stage, self.chunk))
-                if done:  # A gradient and the model cost a few plain solves.
-                    allowance.pace = 4 * (allowance.seconds - start) / len(rows)
-                done += len(rows)
-        self.solved, pairs = order[:done], trees.concatenate(parts)
-        if not pairs.ok.any():
-            inputs = trees.take(self.xs, self.solved)
-            failures = describe_failures(self.oracle, inputs, pairs.status)
-            raise RuntimeError(f"The oracle solves none of the inputs: {failures}")
-        self.candidates = self.solved[pairs.ok]
-        pairs = trees.take(pairs, np.argsort(self.solved))
-        for name, model in self.models.items():
-            self.found[name]["clean"] = generalisation_error(
-                model, self.oracle, pairs, **self.shared
-            )
-        if done < self.size:
-            allowance.skipped.append(f"the clean error of {self.size - done} of {self.size} inputs")
-
-    def check_outputs(self, outputs: PyTree) -> DatasetCheck:
-        samples = int(np.clip(min(self.allowance.left() / 10, 8), 1, 8))
-        result = check_dataset(self.oracle, self.xs, outputs, samples=samples)
-        self.allowance.spend(len(result.indices), "the stored outputs")
-        if not result.ok:
-            raise ValueError(f"{result} Leave out `outputs` to audit against the oracle alone.")
-        return result
-
-    def check_oracle(self) -> OracleCheck | None:
-        x = trees.take(self.xs, self.candidates[0])
-        if not self.allowance.admits("the check of the oracle", 3 * 55 * len(jax.tree.leaves(x))):
-            return None
-        result = check_oracle(self.oracle, x, key=self.keys[0], tolerance=0.05, quiet=True)
-        self.allowance.spend(result.num_solves, "the check of the oracle")
-        if not result.ok:
-            failure = result.failures[0]
-            raise ValueError(
-                f"The oracle fails the {failure.name} test, so an audit would mislead. "
-                f"{failure.detail} To audit all the same, turn `check` off."
-            )
-        return result
-
-    def _attack(self, model: Callable, rows: np.ndarray, share: float, stage: str) -> AttackResult:
-        radii = share * self.radii[rows]
-        constraint = self.constraint.with_radius(
-            np.floor(radii) if self.constraint.discrete else radii
-        )
-        result = attack(
-            *(model, self.oracle, trees.take(self.xs, rows), constraint),
-            key=self.keys[rows],
-            history=True,
-            chunk_size=self.chunk,
-            **self.search,
-            **self.shared,
-        )
-        self.allowance.spend(np.sum(result.num_solves), stage)
-        return jax.device_get(result)
-
-    def attack_in_full(self, samples: int, suites: Mapping) -> None:
-        """Chooses the samples and the length of a search, and attacks at the whole budget."""
-        allowance, models = self.allowance, len(self.models)
-        self.oracle.prepare(self.xs)
-        exact = all(error.has_vjp for error in self.errors)
-        self.cost = (self.steps or 50) + 2 if exact else 25 * (self.steps or 20) + 2
-        self.local_costs = (1, 1 + 4 * 16) if exact else (1 + 2 * _DIRECTIONS,) * 2
-        everything = models * ((1 + len(_SMALLER)) * self.cost + sum(self.local_costs))
-        room, most = (
-            max(allowance.left() - _VERIFIED * models, 0),
-            min(samples, len(self.candidates)),
-        )
-        size = int(np.clip(min(room / everything, most), min(_FEWEST, most), most))
-        self.search: dict[str, Any] = {"steps": self.steps}
-        if size * models * self.cost > room:
-            shortest = 6 if exact else 20
-            size = int(np.clip(room // (models * shortest), 1, size))
-            self.cost = max(int(room // (size * models)), shortest)
-            if size * models * self.cost > allowance.max_solves - allowance.solves:
-                needed = allowance.solves + models * self.cost
-                raise ValueError(
-                    f"`max_solves={allowance.max_solves}` is too few: it takes {needed}."
-                )
-            self.search = {"steps": self.steps or (50 if exact else None), "max_solves": self.cost}
-            allowance.skipped.append(
-                f"the full search: each attack had {self.cost} solves a sample"
-            )
-        shifted = sum(batch_size(xs, "suites") for sets in suites.values() for xs in sets.values())
-        allowance.planned = min(
-            allowance.solves + size * everything + shifted, allowance.max_solves
-        )
-        self.chunk = min(self.chunk, size)
-
-        rows, width = self.candidates[:size], self.chunk * count(allowance.mesh)
-        self.pieces, parts, times = [], {name: [] for name in self.models}, []
-        for piece in np.split(rows, range(width, size, width)):
-            if (
-                times
-                and allowance.seconds + times[-1] * (1 if len(times) > 1 else 0.5)
-                > allowance.max_seconds
-            ):
-                break
-            start = allowance.seconds
-            for name, model in self.models.items():
-                parts[name].append(self._attack(model, piece, 1, "the attack"))
-            self.pieces.append(piece)
-            times.append(allowance.seconds - start)
-        if len(times) > 1:
-            allowance.pace = times[1] / (models * len(self.pieces[1]) * self.cost)
-        solving = allowance.pace * models * len(self.pieces[0]) * self.cost
-        allowance.compilation = max(times[0] - solving, 0)
-        self.attacked = np.sort(np.concatenate(self.pieces))
-        if len(self.attacked) < most:
-            allowance.skipped.append(f"the attack on {most - len(self.attacked)} of {most} inputs")
-        self.results = {name: {1.0: self._join(results)} for name, results in parts.items()}
-
-    def _join(self, parts: list[AttackResult]) -> AttackResult:
-        return trees.take(trees.concatenate(parts), np.argsort(np.concatenate(self.pieces)))
-
-    def verify(self, reference: AbstractOracle | None) -> None:
-        reference, stage = reference or self.oracle.refined(), "the check of the worst cases"
-        worst = min(_VERIFIED, len(self.attacked))
-        if reference is not None and self.allowance.admits(stage, worst * len(self.models)):
-            options = {"reference": reference, "output_scale": self.shared["output_scale"]}
-            for name, results in self.results.items():
-                self.found[name]["verification"] = verify(
-                    self.oracle, results[1], worst=worst, **options
-                )
-                self.allowance.spend(worst, stage)
-
-    def sweep(self) -> None:
-        radius, solves = (
-            float(np.mean(self.radii)),
-            len(self.models) * len(self.attacked) * self.cost,
-        )
-        scaled = lambda share: (
-            math.floor(share * radius) if self.constraint.discrete else share * radius
-        )
-        for share in _SMALLER:
-            stage = f"the attack at {share:.1%} of the budget".replace(".0", "")
-            if scaled(share) and self.allowance.admits(stage, solves, compiling=False):
-                for name, model in self.models.items():
-                    parts = [self._attack(model, piece, share, stage) for piece in self.pieces]
-                    self.results[name][share] = self._join(parts)
-        for name, by_share in self.results.items():
-            shares, results = sorted(by_share), []
-            for share in shares:
-                result = keep_larger(by_share[share], results[-1]) if results else by_share[share]
-                results.append(jax.device_get(result))
-            self.found[name]["sweep"] = BudgetSweep(tuple(map(scaled, shares)), tuple(results))
-
-    def measure_locally(self) -> None:
-        """The metrics see what the constraint lets move, in its own proportions."""
-        xs = trees.take(self.xs, self.attacked)
-        first = jax.device_put(trees.take(xs, 0))
-        unit = np.abs(self.constraint.unit(first))
-        scale = jax.device_get(trees.unflatten(jax.numpy.asarray(unit / unit.max()), first))
-        options = {
-            "input_scale": scale,
-            "directions": _DIRECTIONS,
-            "chunk_size": self.chunk,
-        } | self.shared
-
-        def top(model: Callable) -> Any:
-            run = lambda model: spectral_norm(
-                model, self.oracle, xs, key=self.keys[self.attacked], method=_LANCZOS, **options
-            )
-            try:
-                return run(model)
-            except TypeError:  # A model with a `custom_vjp` has no forward mode.
-                return run(FunctionOracle(model, jvp=False))
-
-        stages = {
-            "jacobian_error": (
-                "the Jacobian-error norm",
-                lambda m: jacobian_error(m, self.oracle, xs, **options),
-            ),
-            "spectral_norm": ("the spectral norm", top),
-        }
-        for (field, (stage, measure)), cost in zip(stages.items(), self.local_costs, strict=True):
-            if self.allowance.admits(stage, cost * len(self.attacked) * len(self.models)):
-                for (name, model), error in zip(self.models.items(), self.errors, strict=True):
-                    self.found[name][field] = result = jax.device_get(measure(model))
-                    solves = np.full(len(self.attacked), cost)
-                    if field == "spectral_norm":  # Products with J^T need no solve.
-                        forward = result.num_products // (2 if error.has_vjp else 1)
-                        solves = 1 + forward * (1 if result.gradient != "finite difference" else 2)
-                    self.allowance.spend(solves.sum(), stage)
-
-    def measure_shifted(self, suites: Mapping[str, Mapping[str, PyTree]]) -> None:
-        for suite, sets in suites.items():
-            stage = f"the suite {suite}"
-            if self.allowance.admits(stage, sum(batch_size(xs, "suites") for xs in sets.values())):
-                solved = {name: self._label(xs, stage, self.chunk) for name, xs in sets.items()}
-                for name, model in self.models.items():
-                    errors = suite_error(model, self.oracle, solved, **self.shared)
-                    self.found[name].setdefault("suites", {})[suite] = errors
-
-
-def _spread(size: int) -> np.ndarray:
-    """All indices, in an order whose every beginning is spread over the whole range."""
-    return np.argsort(np.arange(size) * (math.sqrt(5) - 1) / 2 % 1, stable=True)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..attacks.result import AttackResult
+from .findings import Relative, percent
 from .plotting import Figure, literal, new_figure
 
 _CHANNELS = 4  # An axis this short holds components, not points.
@@ -33,7 +34,8 @@ def plot_worst_cases(
 ) -> Figure:
     """The input, perturbation, model, solver and residual of each attack's worst samples.
 
-    Each column has one scale. Of a 3D field it shows the slice with the largest difference, and of
+    Samples are ranked by their relative error. Each column has one scale.
+    Of a 3D field it shows the slice with the largest difference, and of
     a pytree the leaf that differs most, for its size.
 
     Args:
@@ -44,7 +46,7 @@ def plot_worst_cases(
     """
     cases = []
     for name, result in results.items():
-        order = np.argsort(-np.where(result.ok, result.error, -np.inf))[:count]
+        order = Relative(result.clean_target_norm).worst_first(result)[:count]
         cases += [(name, result, int(i)) for i in order if result.ok[i]]
     if not cases:
         raise ValueError("No attack has a valid sample to show.")
@@ -68,7 +70,9 @@ def plot_worst_cases(
         title = (
             textwrap.shorten(str(name), 26, placeholder="…") if " " in str(name) else str(name)[:26]
         )
-        errors = f"error {result.clean_error[i]:.3g} → {result.error[i]:.3g}"
+        pair = [result.clean_error[i], result.error[i]]
+        before, after = Relative(result.clean_target_norm)(pair, result.clean_target_norm[i])
+        errors = f"error {percent(before)} → {percent(after)}"
         axes.set_ylabel(
             f"{literal(title)}\nsample {i if indices is None else indices[i]}\n{errors}", fontsize=9
         )
@@ -82,7 +86,7 @@ def _views(pairs: list[tuple[PyTree, PyTree]]) -> list[_View]:
     change = lambda a, b: np.linalg.norm(b - a) / (np.linalg.norm(a) or 1)
     chosen = int(np.argmax([[change(*leaf) for leaf in row] for row in leaves]) % len(paths))
     name = jax.tree_util.keystr(paths[chosen], simple=True, separator=".")
-    return [_view(*row[chosen], name) for row in leaves]
+    return [_view(row[chosen][0], row[chosen][1], name) for row in leaves]
 
 
 def _view(first: np.ndarray, second: np.ndarray, note: str) -> _View:

@@ -12,10 +12,15 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from .. import trees
+from ..attacks.result import AttackResult
 from ..devices import Devices
 from ..files import claim_folder, write_atomically, write_json
 from ..models.saving import save_model
+from ..norms import relative
 from ..problems.problem import Problem
+from ..status import valid_mean
+from ..training.checkpoint import resume_or_replace
+from ..training.history import TrainResult
 from ..training.loop import train
 from . import result
 from .auditing import audit
@@ -49,29 +54,20 @@ def run_experiment(
         problem: Such as `burgers_problem()`.
         out: The folder for both models, the figures and the audit.
         seed: For the data, the weights and the attacks.
-        overwrite: Whether to replace an earlier run in that folder, finished or not.
+        overwrite: Whether to replace an earlier run in that folder. Its files stay until this
+            run has ended.
         devices: To share the work between, such as `jax.devices()`.
         progress: Whether to show progress bars.
     """
     return run_and_audit(problem, Path(out), seed, overwrite, devices, progress)[0]
 
 
-def open_run(out: Path, files: tuple[str, ...], overwrite: bool) -> Path:
-    """Claims a folder for a run that can resume, and gives the place for its checkpoints."""
-    checkpoints = out / ".checkpoints"
-    claim_folder(out, files, overwrite or checkpoints.exists())
-    if overwrite:  # So that an interrupted run never leaves a mix of two runs.
-        shutil.rmtree(checkpoints, ignore_errors=True)
-        for name in files:
-            (out / name).unlink(missing_ok=True)
-    return checkpoints
-
-
 def run_and_audit(
     problem: Problem, out: Path, seed: int, overwrite: bool, devices: Devices, progress: bool
 ) -> tuple[dict[str, Any], result.Audit]:
     """The same, with the audit."""
-    start, checkpoints = time.perf_counter(), open_run(out, FILES, overwrite)
+    start, checkpoints = time.perf_counter(), out / ".run-checkpoints"
+    claim_folder(out, FILES, overwrite)
     key = jax.random.key(seed)
     train_key, test_key, shifted_key, attack_key, *_, hardening_key = jax.random.split(key, 10)
     xs, test = (
@@ -83,17 +79,19 @@ def run_and_audit(
         "devices": devices,
         "progress": progress and title,
     }
-    trained = {"base": problem.train_base(xs, key=key, **options("base", "Training"))}
-    save_model(out / "base.safetensors", trained["base"].model)
-    trained["hardened"] = train(
-        *(trained["base"].model, problem.oracle, xs, problem.constraint),
-        key=hardening_key,
-        epochs=problem.hardening_epochs,
-        batch_size=problem.batch_size,
-        **options("hardened", "Hardening"),
-    )
-    save_model(out / "hardened.safetensors", trained["hardened"].model)
 
+    def fit() -> dict[str, TrainResult]:
+        base = problem.train_base(xs, key=key, **options("base", "Training"))
+        hardened = train(
+            *(base.model, problem.oracle, xs, problem.constraint),
+            key=hardening_key,
+            epochs=problem.hardening_epochs,
+            batch_size=problem.batch_size,
+            **options("hardened", "Hardening"),
+        )
+        return {"base": base, "hardened": hardened}
+
+    trained = resume_or_replace(fit, checkpoints, overwrite)
     report = audit(
         *(trained, problem.oracle, test, problem.constraint),
         key=attack_key,
@@ -102,6 +100,9 @@ def run_and_audit(
         devices=devices,
         progress=progress,
     )
+    (out / "results.json").unlink(missing_ok=True)  # It comes last, and so marks a whole run.
+    for name, outcome in trained.items():
+        save_model(out / f"{name}.safetensors", outcome.model)
     report.save(out, overwrite=True)
     attacks = {name: found.attack for name, found in report.models.items()}
     picture = plot_worst_cases(
@@ -118,7 +119,7 @@ def run_and_audit(
     }
     for name, figures in report.figures["models"].items():
         history = list(map(dataclasses.asdict, trained[name].history))
-        results[name] = _headline(figures) | {"history": history}
+        results[name] = _headline(figures, attacks[name]) | {"history": history}
     results["seconds"] = time.perf_counter() - start
     write_json(out / "results.json", results)
     shutil.rmtree(checkpoints)
@@ -131,14 +132,16 @@ def _suites(problem: Problem, key: PRNGKeyArray) -> dict[str, dict[str, Array]]:
     return {name: sets for name, sets in ({"validation": shifted} | suites).items() if sets}
 
 
-def _headline(figures: dict[str, Any]) -> dict[str, Any]:
+def _headline(figures: dict[str, Any], attack: AttackResult) -> dict[str, Any]:
     shifted = figures["suites"].get("validation", {"mean": None, "sets": {}})
     parts = [figures["clean"], figures["attacked"], *figures["suites"].values()]
     return {
         "clean_relative_error": figures["clean"]["mean"],
         "shifted_relative_error": shifted["mean"],
         "shifted_sets": {name: row["mean"] for name, row in shifted["sets"].items()},
-        "attacked_relative_error": figures["attacked"]["mean"],
+        "attacked_relative_error": valid_mean(
+            relative(attack.error, attack.target_norm), attack.status
+        ),
         "attacked_mse": figures["attacked"]["mse"],
         "num_failed": sum(part["failed"] for part in parts),
     }

@@ -47,6 +47,11 @@ class ModelAudit:
         """The attack at the whole budget."""
         return self.sweep.results[-1]
 
+    @property
+    def relative(self) -> "Relative":
+        """How its errors are made relative."""
+        return Relative(self.clean.target_norm)
+
 
 def _sizes(batch: PyTree) -> np.ndarray:
     """The norm of each leaf of each sample."""
@@ -55,11 +60,21 @@ def _sizes(batch: PyTree) -> np.ndarray:
 
 
 class Relative:
-    """Errors over their target's norm, which counts as at least a tenth of the typical one."""
+    """Errors over the norm of the clean input's target, or a tenth of the typical one if more.
 
-    def __init__(self, clean: GeneralisationError):
-        sizes = np.asarray(clean.target_norm)
-        self.floor = 0.1 * float(np.median(sizes[np.isfinite(sizes)]))
+    An attack then raises the relative error exactly as it raises the absolute one.
+    """
+
+    def __init__(self, target_norms: Any):
+        sizes = np.asarray(target_norms)
+        self.floor = (
+            0.1 * float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0.0
+        )
+
+    def worst_first(self, result: AttackResult) -> np.ndarray:
+        """The samples of an attack by their relative error. Failed ones come last."""
+        errors = np.where(result.ok, self(result.error, result.clean_target_norm), -1)
+        return np.argsort(-errors, stable=True)
 
     def __call__(self, error: Any, target_norm: Any) -> np.ndarray:
         divisor = np.maximum(np.asarray(target_norm, float), self.floor)
@@ -68,7 +83,7 @@ class Relative:
 
 def summarise(found: ModelAudit, xs: PyTree, rows: np.ndarray, discrete: bool) -> dict[str, Any]:
     """The figures of one model, as `audit.json` holds them. `xs` are the attacked `rows`."""
-    relative, result = Relative(found.clean), found.attack
+    relative, result = found.relative, found.attack
 
     def spread(values: np.ndarray, status: Any) -> dict[str, Any]:
         valid = values[np.asarray(status) == 0]
@@ -81,7 +96,7 @@ def summarise(found: ModelAudit, xs: PyTree, rows: np.ndarray, discrete: bool) -
         }
 
     at = lambda errors: spread(relative(errors.norm, errors.target_norm), errors.status)
-    attacked = relative(result.error, result.target_norm)
+    attacked = relative(result.error, result.clean_target_norm)
     change = jax.tree.map(np.subtract, result.inputs, xs)
     if discrete:
         shares = np.hstack([a.reshape(len(a), -1) != 0 for a in jax.tree.leaves(change)]).mean(
@@ -98,13 +113,13 @@ def summarise(found: ModelAudit, xs: PyTree, rows: np.ndarray, discrete: bool) -
             "mean_before": valid_mean(
                 relative(result.clean_error, result.clean_target_norm), result.status
             ),
-            "worst_sample": int(rows[np.argmax(np.where(result.ok, attacked, -1))]),
+            "worst_sample": int(rows[relative.worst_first(result)[0]]),
             "mse": valid_mean(np.float64(result.error) ** 2 / entries, result.status),
             "input_change": valid_mean(shares, result.status),
             "gradient": str(result.gradient),
         },
         "budgets": [
-            {"radius": radius, **spread(relative(r.error, r.target_norm), r.status)}
+            {"radius": radius, **spread(relative(r.error, r.clean_target_norm), r.status)}
             for radius, r in zip(found.sweep.radii, found.sweep.results, strict=True)
         ],
         "suites": {},
@@ -116,7 +131,7 @@ def summarise(found: ModelAudit, xs: PyTree, rows: np.ndarray, discrete: bool) -
     if np.count_nonzero(found.sweep.loss_increase > 0) > 1:
         figures["power_law"] = dataclasses.asdict(found.sweep.fit)
     if (check := found.verification) is not None:
-        own = relative(check.solver_error, result.target_norm[np.asarray(check.indices)])
+        own = relative(check.solver_error, result.clean_target_norm[np.asarray(check.indices)])
         figures["solver_error"] = spread(own, check.status) | {"trusted": bool(check.trusted.all())}
     for name in ("jacobian_error", "spectral_norm"):
         if (metric := getattr(found, name)) is not None:
@@ -131,7 +146,7 @@ def summarise(found: ModelAudit, xs: PyTree, rows: np.ndarray, discrete: bool) -
 def percent(share: float | None) -> str:
     """A share, to two digits."""
     if share is None or not math.isfinite(share):
-        return "none"
+        return "unknown"
     if 0 < share < 1e-6:
         return "under 0.0001%"
     return (
@@ -162,6 +177,8 @@ def finding(name: str, figures: dict[str, Any], discrete: bool) -> str:
     if solver is not None and solver["failed"] < solver["count"]:
         text += f" The solver's own error there is {percent(solver['worst'])}"
         text += "." if solver["trusted"] else ", so part of that gap may be the solver's."
+    if (clean := figures["clean"])["failed"]:
+        text += f" {clean['failed']} of {clean['count']} clean inputs failed ({clean['failures']})."
     if attacked["failed"]:
         text += (
             f" {attacked['failed']} of {attacked['count']} attacks failed ({attacked['failures']})."

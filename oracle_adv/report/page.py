@@ -65,11 +65,12 @@ def _pictures(audit: "Audit") -> Iterator[_Picture]:
     if any(result.ok.any() for result in attacks.values()):
         yield _Picture(
             "The worst cases",
-            "Each column has one scale. Errors here are 2-norms, in the output's units.",
+            "Each column has one scale.",
             plot_worst_cases(xs, attacks, count=1 + (len(models) < 3), indices=audit.attacked),
         )
         yield _Picture(
             "Error against budget",
+            "From here on, errors are 2-norms in the output's units. "
             "The fitted exponent is 1 where the clean error merely grows, and 2 or more where the "
             "attack finds errors of a new kind.",
             plot_budget({name: found.sweep for name, found in models.items()}),
@@ -80,9 +81,10 @@ def _pictures(audit: "Audit") -> Iterator[_Picture]:
             "asks for more steps.",
             plot_attack_progress(attacks),
         )
-        shape = max(jax.tree.leaves(xs), key=lambda leaf: leaf.size).shape[1:]
-        grid = audit.oracle.grid
-        if shape and shape[-1] >= 16:
+        field = lambda batch: max(jax.tree.leaves(batch), key=lambda leaf: leaf.size)
+        shape, grid = field(xs).shape[1:], audit.oracle.grid
+        moved = any((field(result.inputs) != field(xs)).any() for result in attacks.values())
+        if moved and shape and shape[-1] >= 16:
             num_dims = grid.num_dims if grid else sum(size > 4 for size in shape[-3:])
             yield _Picture(
                 "The perturbation's spectrum",

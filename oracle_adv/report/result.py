@@ -21,9 +21,9 @@ from ..attacks.constraints import AbstractConstraint
 from ..data.writing import write_arrays
 from ..files import claim_folder, write_atomically, write_json
 from ..oracles.base import AbstractOracle
-from ..oracles.checking import OracleCheck
+from ..oracles.diagnosis import OracleCheck
 from ..stored import DatasetCheck
-from .findings import ModelAudit, Relative, finding, summarise
+from .findings import ModelAudit, finding, summarise
 from .page import render
 from .tables import notes, summary_rows
 
@@ -44,7 +44,7 @@ class Audit:
         oracle_check: `None` if it did not run.
         dataset_check: `None` without stored outputs.
         skipped: What a limit left out.
-        num_solves: Solver calls in all.
+        num_solves: Solver calls in all, or a few more where finite differences chose their step.
         seconds: Time in all.
     """
 
@@ -85,14 +85,16 @@ class Audit:
     def worst_error(self) -> float:
         """The largest relative error of any model, on any clean or attacked input.
 
-        It is infinite if a model failed, or gave an attack no gradient, or if any attack failed:
-        what was not measured cannot pass for small.
+        What was not measured cannot pass for small. So it is infinite if a clean input failed or
+        was left out by a limit, if an attack failed, or if a model failed on a suite.
         """
-        worst = []
+        worst, size = [], len(jax.tree.leaves(self.inputs)[0])
         for figures in self.figures["models"].values():
-            if figures["attacked"]["failed"] or "MODEL" in figures["clean"]["failures"]:
+            clean, suites = figures["clean"], figures["suites"].values()
+            broken = any("MODEL" in row["failures"] for s in suites for row in s["sets"].values())
+            if broken or clean["failed"] or clean["count"] < size or figures["attacked"]["failed"]:
                 return math.inf
-            worst += [figures["clean"]["worst"], *(row["worst"] for row in figures["budgets"])]
+            worst += [clean["worst"], *(row["worst"] for row in figures["budgets"])]
         return float(np.nanmax(worst))
 
     def save(self, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
@@ -119,7 +121,7 @@ class Audit:
                 "outputs": result.labels,
                 "sample": self.attacked,
                 "model": np.full(len(self.attacked), name),
-                "relative_error": Relative(found.clean)(result.error, result.target_norm),
+                "relative_error": found.relative(result.error, result.clean_target_norm),
             }
             if trees.shapes(result.model_inputs) != trees.shapes(result.inputs):
                 part["model_inputs"] = result.model_inputs

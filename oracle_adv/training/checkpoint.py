@@ -3,9 +3,11 @@
 import dataclasses
 import json
 import os
+import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,9 +19,14 @@ from .budget import Spent
 from .history import Epoch
 from .settings import Fingerprint, first_difference
 
+T = TypeVar("T")
 NAME = "checkpoint.safetensors"
 _FILE = FileKind("oracle_adv.checkpoint", version=1, writer="train")
 _PAUSE = 20  # Training between writes, as a multiple of the last write's time.
+
+
+class CannotResume(ValueError):
+    """A checkpoint is damaged, or belongs to another run."""
 
 
 class Checkpoint:
@@ -29,7 +36,10 @@ class Checkpoint:
         self.path = Path(directory) / NAME
         if self.path.parent.is_file():
             raise NotADirectoryError(f"{directory} is a file, but checkpoints need a directory.")
-        self.tensors, self.header = _FILE.read(self.path) if self.path.exists() else ({}, {})
+        try:
+            self.tensors, self.header = _FILE.read(self.path) if self.path.exists() else ({}, {})
+        except ValueError as error:
+            raise CannotResume(error) from error
         self.settings: Fingerprint = {}
         self.due = 0.0
 
@@ -46,10 +56,14 @@ class Checkpoint:
         roots = set(map(root, settings))
         shared = {name: value for name, value in saved.items() if root(name) in roots}
         if difference := first_difference(shared, settings):
-            raise ValueError(
-                f"{self.path} belongs to a run with other settings: {difference}. Pass the same "
-                "arguments to resume it, or another `directory` to start afresh."
-            )
+            raise self.refusal(difference)
+
+    def refusal(self, difference: str) -> CannotResume:
+        """The error for a run that is not the file's."""
+        return CannotResume(
+            f"{self.path} belongs to a run with other settings: {difference}. Pass the same "
+            "arguments to resume it, or another `directory` to start afresh."
+        )
 
     def load_rows(self, name: str, like: PyTree) -> PyTree:
         """A batch of the file, of any length, with rows like those of `like`."""
@@ -80,3 +94,14 @@ class Checkpoint:
     def is_due(self) -> bool:
         """Whether a write now keeps checkpoints under 5% of the run's time."""
         return time.perf_counter() >= self.due
+
+
+def resume_or_replace(run: Callable[[], T], directory: Path, replace: bool) -> T:
+    """Runs a job that keeps checkpoints. With `replace`, those of another job give way."""
+    try:
+        return run()
+    except CannotResume:
+        if not replace:
+            raise
+    shutil.rmtree(directory)
+    return run()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
@@ -13,6 +14,7 @@ from ..attacks.constraints import AbstractConstraint
 from ..batching import as_key
 from ..checks import check_count, check_positive, check_type
 from ..devices import Devices, as_mesh
+from ..error import ErrorOperator
 from ..oracles.base import AbstractOracle
 from ..progress import progress_bar
 from ..stored import as_outputs
@@ -23,7 +25,7 @@ from .losses import RelativeLoss
 from .optimiser import linear_decay, soap
 from .pool import SURVEYED, Pool
 from .run import Evaluate, Run
-from .settings import behaviour, describe
+from .settings import PROBED, behaviour, describe, same_labels
 from .sources import AbstractSource, Reuse
 from .step import Trainer
 
@@ -70,7 +72,7 @@ def train(
         epochs: The most passes over `xs`. The default is 100, unless another limit is given.
         max_seconds: The most training time, compilation included. It takes at least one step.
         max_solves: The most solver calls, over all samples.
-        outputs: Stored targets of `xs`, which are used instead of solving the clean inputs. If
+        outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
             there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset].
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
         replay: Earlier pairs that are trained on again with each new one: by default 1 for
@@ -96,6 +98,8 @@ def train(
     check_count("batch_size", batch_size)
     check_count("attack_batch_size", attack_batch_size)
     check_count("evaluate_every", evaluate_every)
+    if callable(learning_rate):
+        raise TypeError("`learning_rate` is a number. Give its course as `schedule`.")
     check_positive("learning_rate", learning_rate)
     if constraint is None and (source is not None or replay or max_solves is not None):
         name = "source" if source is not None else "replay" if replay else "max_solves"
@@ -110,6 +114,8 @@ def train(
         epochs = 100
 
     key, pool = as_key(key), Pool(oracle, xs, constraint)
+    if key.shape:
+        raise ValueError(f"`key` must be one key, since training mixes samples, not {key.shape}.")
     outputs = None if outputs is None else as_outputs(outputs, pool.inputs)
     budget, batch_size = (
         Budget(pool.size, epochs, max_seconds, max_solves),
@@ -142,10 +148,13 @@ def train(
         }
         checkpoint.require({k: v for item in settings.items() for k, v in describe(*item)})
     resuming = checkpoint is not None and checkpoint.exists
-    solves = pool.label(1 if resuming and outputs is None else needed, outputs, devices)
-    first = pool.clean
+    solves = pool.label(
+        min(PROBED, needed) if resuming and outputs is None else needed, outputs, devices
+    )
     if checkpoint and resuming:
-        pool.clean = checkpoint.load_rows("clean", first)
+        fresh, pool.clean = pool.clean, checkpoint.load_rows("clean", pool.clean)
+        if oracle is not None and not same_labels(pool.clean, fresh, oracle.noise):
+            raise checkpoint.refusal("the oracle's outputs differ")
 
     trainer = Trainer(
         soap(float(learning_rate)) if optimiser is None else optimiser,
@@ -157,10 +166,16 @@ def train(
     )
     state = trainer.init(model)
     pool.start(trainer, replay)
+    if max_solves is not None and oracle is not None and not resuming:
+        size = sum(leaf[0].size for leaf in jax.tree.leaves(pool.inputs))
+        if max_solves < (least := solves + source.most_solves(ErrorOperator(model, oracle), size)):
+            raise ValueError(f"`max_solves={max_solves}` is too few: the first pair needs {least}.")
     spent = Spent(seconds=time.perf_counter() - start, solves=solves, setup_solves=solves)
     run = Run(trainer, state, pool, budget, spent, key, width, evaluate, evaluate_every)
     if checkpoint:
-        checkpoint.require(behaviour(trainer, model, first, own_optimiser=optimiser is not None))
+        checkpoint.require(
+            behaviour(trainer, model, pool.clean, own_optimiser=optimiser is not None)
+        )
         (run.resume if resuming else run.save)(checkpoint)
 
     run.start()
@@ -174,8 +189,4 @@ def train(
                 f"epoch {len(run.history)}, loss {run.history[-1].loss:.3g}" if run.history else ""
             )
             show(1 if budget.reached(run.spent) else budget.progress(run.spent), note)
-    if not run.history:
-        raise ValueError(
-            f"`max_solves={max_solves}` is too few: checking `outputs` takes {solves}."
-        )
     return TrainResult(run.model, tuple(run.history), limit)

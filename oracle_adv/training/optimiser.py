@@ -1,6 +1,7 @@
 """The default optimiser and schedule."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -48,6 +49,19 @@ def soap(learning_rate: float, weight_decay: float = 1e-4) -> optax.GradientTran
 def linear_decay(progress: Float[Array, ""]) -> Float[Array, ""]:
     """The default schedule: a warm-up over the first 4% of a run, then a straight line to zero."""
     return jnp.minimum(1, (progress + 0.002) / 0.04) * (1 - progress)
+
+
+def apply(
+    optimiser: optax.GradientTransformation,
+    gradient: Any,
+    state: Any,
+    weights: Any,
+    value: Array,
+    loss: Callable,
+) -> tuple[Any, Any]:
+    """`optimiser.update`, with the loss that line searches and the like ask for."""
+    update = optax.with_extra_args_support(optimiser).update
+    return update(gradient, state, weights, value=value, grad=gradient, value_fn=loss)
 
 
 def _init(weights: Any) -> tuple[Array, list[_Moments]]:

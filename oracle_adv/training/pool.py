@@ -53,7 +53,7 @@ class Pool:
             assert self.oracle is not None
             pairs, solves = label(self.oracle, xs, devices=devices), min(count, self.size)
         else:
-            pairs, solves = stored_pairs(self.oracle, xs, trees.take(outputs, slice(count)))
+            pairs, solves = stored_pairs(self.oracle, self.inputs, outputs, count)
         self.clean: Labelled = jax.tree.map(np.array, pairs)
         return solves
 

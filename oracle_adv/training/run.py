@@ -99,8 +99,8 @@ class Run:
         model, batch = self.state.model, pool.batch(rows, self.width, self.epoch_key)
         self.state, report = train_step(self.trainer, self.state, batch, span)  # pyright: ignore
         report = pool.record(rows, report)
-        if not np.isfinite(report.loss).all() or Status.MODEL_NONFINITE in report.status:
-            raise self._diverged()
+        if (bad := ~np.isfinite(report.loss) | (report.status == Status.MODEL_NONFINITE)).any():
+            raise self._diverged(f", at sample {rows[bad.argmax()]}")
 
         seconds = agree(time.perf_counter() - start, self.trainer.devices)
         spent.seconds += seconds
@@ -129,13 +129,16 @@ class Run:
             raise self._diverged()
         evaluation = None
         if self.evaluate is not None and (last or self.epoch % self.evaluate_every == 0):
-            evaluation = {name: float(v) for name, v in self.evaluate(self.model).items()}
+            if not isinstance(figures := self.evaluate(self.model), Mapping):
+                raise TypeError("`evaluate` must return a mapping from names to numbers.")
+            evaluation = {name: float(value) for name, value in figures.items()}
         mean = float(loss[status == 0].mean()) if failed < len(rows) else math.nan
         counts = (self.spent.seconds, self.spent.solves, failed)
         self.history.append(Epoch(mean, *counts, *self.watch.close_epoch(), evaluation))
 
-    def _diverged(self) -> FloatingPointError:
+    def _diverged(self, where: str = "") -> FloatingPointError:
         return FloatingPointError(
-            f"The model or its loss became NaN or infinite in epoch {self.epoch}. Check the "
-            "model's outputs, or lower the learning rate."
+            f"The model or its loss became NaN or infinite in epoch {self.epoch}{where}. "
+            "Lower the learning rate, or keep the inputs in the model's domain with the "
+            "constraint's `lower` and `upper`."
         )

@@ -12,12 +12,18 @@ import numpy as np
 import optax
 
 from .. import trees
+from ..callables import reachable_floats
+from ..error import residual
+from ..frameworks import inference
 from ..labels import Labelled
+from ..norms import norm
 from ..tensors import as_numpy
+from .optimiser import apply
 from .step import Trainer
 
 # Text must match exactly. Numbers show how a function behaves, and may differ by rounding.
 Fingerprint = dict[str, str | list[float]]
+PROBED = 3  # Samples on which the oracle and the model are tried.
 
 
 def describe(name: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -37,18 +43,21 @@ def describe(name: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from describe(f"{name}.{field.name}", getattr(value, field.name, None))
     elif parts := jax.tree.leaves_with_path(value, is_leaf=lambda node: node is not value):
         yield name, getattr(value, "__name__", f"{type(value).__name__} of {len(parts)}")
+        if name.startswith("source") and callable(value):  # It cannot be tried out alone.
+            yield f"{name}.numbers", repr(reachable_floats(value))
         for path, part in parts if parts[0][0] else ():
             yield from describe(name + jax.tree_util.keystr(path), part)
 
 
 def behaviour(trainer: Trainer, model: Any, clean: Labelled, own_optimiser: bool) -> Fingerprint:
     """What the run's functions do. Their names say little, and their closures cannot be read."""
-    target = trees.take(clean.labels, 0)
-    weights, _ = trainer.partition(model)
-    flat = np.asarray(trees.flatten(target))
+    first = trees.take(clean, int(np.argmax(clean.ok)))
+    target, (weights, _) = first.labels, trainer.partition(model)
     shifted = [jax.tree.map(lambda a, by=by: a * by, target) for by in (0.99, 0.5, -3)]
     numbers = {
-        "oracle's first label": flat[:: max(1, flat.size // 256)],
+        "model's predictions": _predictions(
+            model, trees.take(clean, np.flatnonzero(clean.ok)[:PROBED])
+        ),
         "loss's values": [trainer.loss(prediction, target) for prediction in shifted],
         "trainable's weights": [weight.size for weight in jax.tree.leaves(weights)],
     }
@@ -60,16 +69,34 @@ def behaviour(trainer: Trainer, model: Any, clean: Labelled, own_optimiser: bool
 
 
 @eqx.filter_jit
+def _predictions(model: Any, pairs: Labelled) -> jax.Array:
+    return jax.vmap(lambda x: norm(inference(model)(x)))(pairs.model_inputs)
+
+
+def same_labels(saved: Labelled, fresh: Labelled, noise: float) -> bool:
+    """Whether new solves of the first inputs match the saved ones, where both succeeded."""
+    saved = trees.take(saved, slice(len(fresh.status)))
+    if not (both := saved.ok & fresh.ok).any():
+        return True
+    old, new = trees.take((saved.labels, fresh.labels), both)
+    return bool(norm(residual(new, old)) <= max(1e-3, 10 * noise) * norm(old))
+
+
+@eqx.filter_jit
 def _steps(optimiser: optax.GradientTransformation, weights: Any) -> jax.Array:
     """The sizes of some updates, with the optimiser's step counters set far apart."""
+
+    loss = lambda weights: optax.tree.norm(jax.tree.map(jnp.cos, weights))
 
     def update(state: Any, count: jax.Array) -> tuple[Any, jax.Array]:
         is_count = lambda a: jnp.shape(a) == () and jnp.issubdtype(jnp.result_type(a), jnp.integer)
         state = jax.tree.map(lambda a: jnp.full_like(a, count) if is_count(a) else a, state)
         gradient = jax.tree.map(lambda w: jnp.cos(w + count.astype(w.dtype)), weights)
-        updates, state = optimiser.update(gradient, state, weights)
+        updates, state = apply(optimiser, gradient, state, weights, loss(weights), loss)
         # Weight decay is a tiny part of a step, but all of a step at rest.
-        rest, _ = optimiser.update(jax.tree.map(jnp.zeros_like, weights), start, weights)
+        rest, _ = apply(
+            optimiser, jax.tree.map(jnp.zeros_like, weights), start, weights, loss(weights), loss
+        )
         return state, jnp.stack([optax.tree.norm(updates), optax.tree.norm(rest)])
 
     with jax.numpy_dtype_promotion("standard"):
@@ -84,11 +111,6 @@ def first_difference(saved: Fingerprint, current: Fingerprint) -> str | None:
         if isinstance(old, str):
             if old != new:
                 return f"`{name}` was {old}, and is now {new}"
-        elif not (isinstance(new, list) and len(old) == len(new) and _close(name, old, new)):
-            return f"the {name} differ{'' if name.endswith('s') else 's'}"
+        elif np.shape(new) != np.shape(old) or not np.allclose(old, new, 1e-3, 0, equal_nan=True):  # pyright: ignore
+            return f"the {name} differ"
     return None
-
-
-def _close(name: str, old: list[float], new: list[float]) -> bool:
-    floor = 1e-3 * np.abs(old).max(initial=0) if name.startswith("oracle") else 0
-    return np.allclose(old, new, rtol=1e-3, atol=np.nan_to_num(floor), equal_nan=True)

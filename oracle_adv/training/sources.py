@@ -13,6 +13,7 @@ from ..attacks.driver import plan_search
 from ..attacks.gradients import Landscape
 from ..attacks.objectives import AbstractObjective, Discrepancy
 from ..attacks.rules import AbstractRule, Replace
+from ..attacks.search import Search
 from ..checks import check_share
 from ..error import ErrorOperator
 from ..labels import Labelled
@@ -49,6 +50,10 @@ class AbstractSource(eqx.Module):
         """One sample's memory before its first draw: a pytree of arrays."""
         return None
 
+    def most_solves(self, error: ErrorOperator, size: int) -> int:
+        """The most that a draw takes for an input of this size, so that a limit is never passed."""
+        return 1
+
     @abc.abstractmethod
     def draw(self, error: ErrorOperator, region: Region, memory: Any, key: PRNGKeyArray) -> Draw:
         """This epoch's pair for one sample."""
@@ -72,13 +77,16 @@ class Attacked(AbstractSource):
     def __check_init__(self):
         check_share("jitter", self.jitter)
 
+    def _search(self, error: ErrorOperator, size: int) -> Search:
+        return plan_search(error, self.objective, self.rule, size=size, steps=self.steps)
+
+    def most_solves(self, error: ErrorOperator, size: int) -> int:
+        return self.steps * self._search(error, size).landscape.solves + 2
+
     def draw(self, error: ErrorOperator, region: Region, memory: None, key: PRNGKeyArray) -> Draw:
         budget_key, search_key = jax.random.split(key)
         region = with_jitter(region, self.jitter, budget_key)
-        search = plan_search(
-            error, self.objective, self.rule, size=region.unit.size, steps=self.steps
-        )
-        result = search.run(region, search_key, None)
+        result = self._search(error, region.unit.size).run(region, search_key, None)
         pair = Labelled(result.model_inputs, result.labels, result.status)
         return Draw(pair, result.inputs, result.num_solves, None)
 
@@ -102,9 +110,15 @@ class Reuse(AbstractSource):
     def init(self, region: Region) -> Vector:
         return region.origin
 
+    def _landscape(self, error: ErrorOperator, size: int) -> Landscape:
+        return Landscape(error, Discrepancy(), directions=min(size, 8))
+
+    def most_solves(self, error: ErrorOperator, size: int) -> int:
+        return self._landscape(error, size).solves
+
     def draw(self, error: ErrorOperator, region: Region, memory: Vector, key: PRNGKeyArray) -> Draw:
         read_key, budget_key, reset_key = jax.random.split(key, 3)
-        landscape = Landscape(error, Discrepancy(), directions=min(memory.size, 8))
+        landscape = self._landscape(error, memory.size)
         reading = landscape.read(region, memory, None, region.origin, read_key)
         evaluation = reading.evaluation
         guided = reading.usable & reading.model_responds

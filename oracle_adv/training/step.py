@@ -14,12 +14,13 @@ from .. import trees
 from ..attacks.constraints import AbstractConstraint, Region, without_radius
 from ..batching import batch_size, map_samples
 from ..devices import as_mesh, count, sum_over_shards
-from ..error import ErrorOperator
+from ..error import ErrorOperator, residual
 from ..frameworks import check_model, inference, is_frozen
 from ..labels import Labelled
 from ..oracles.base import AbstractOracle
 from ..status import first_failure
 from .losses import RelativeLoss
+from .optimiser import apply
 from .sources import AbstractSource, Draw, Reuse
 
 
@@ -195,19 +196,29 @@ def _draw(
     return trees.replace(draw, pair=Labelled(draw.pair.model_inputs, clean.labels, status))
 
 
+def _loss(loss: Callable, prediction: PyTree[Array], target: PyTree[Array]) -> Array:
+    residual(prediction, target)  # It refuses shapes that a user's loss would broadcast.
+    value = loss(prediction, target)
+    if jnp.shape(value) != ():
+        raise ValueError(f"`loss` must give one number a sample, but gives shape {value.shape}.")
+    return value
+
+
 def _gradient(
     shared: tuple[Callable, Any, Any], pairs: Labelled, divisors: Array
 ) -> tuple[Any, Array]:
     """The gradient of the summed losses, each over its divisor or left out for zero; and those."""
     loss, weights, rest = shared
+    return jax.grad(_total, has_aux=True)(weights, rest, loss, pairs, divisors)
 
-    def total(weights: Any) -> tuple[Array, Array]:
-        model = inference(eqx.combine(weights, rest))
-        losses = jax.vmap(lambda pair: loss(model(pair.model_inputs), pair.labels))(pairs)
-        losses = jnp.where(divisors > 0, losses, 0)
-        return jnp.sum(losses / jnp.maximum(divisors, 1).astype(losses.dtype)), losses
 
-    return jax.grad(total, has_aux=True)(weights)
+def _total(
+    weights: Any, rest: Any, loss: Callable, pairs: Labelled, divisors: Array
+) -> tuple[Array, Array]:
+    model = inference(eqx.combine(weights, rest))
+    losses = jax.vmap(lambda pair: _loss(loss, model(pair.model_inputs), pair.labels))(pairs)
+    losses = jnp.where(divisors > 0, losses, 0)
+    return jnp.sum(losses / jnp.maximum(divisors, 1).astype(losses.dtype)), losses
 
 
 @eqx.filter_jit
@@ -237,14 +248,17 @@ def _fit(
         valid = (rows < size) & pairs.ok[rows]
         # A valid pair stands in for each failed one: masking alone would leave NaN gradients.
         rows = jnp.where(valid, rows, rows[jnp.argmax(valid)])
+        batch = trees.take(pairs, rows)
         shared, divisors = (trainer.loss, weights, rest), jnp.where(valid, valid.sum(), 0)
-        gradient, losses = sum_over_shards(
-            _gradient, trainer.devices, shared, trees.take(pairs, rows), divisors
-        )
+        gradient, losses = sum_over_shards(_gradient, trainer.devices, shared, batch, divisors)
         # For a complex weight JAX gives the conjugate of the direction that Optax expects.
         gradient = jax.tree.map(jnp.conj, gradient)
         with jax.numpy_dtype_promotion("standard"):
-            updates, optimiser_state = trainer.optimiser.update(gradient, optimiser_state, weights)
+            mean_loss = lambda weights: _total(weights, rest, trainer.loss, batch, divisors)[0]
+            value = losses.sum() / jnp.maximum(valid.sum(), 1)
+            updates, optimiser_state = apply(
+                trainer.optimiser, gradient, optimiser_state, weights, value, mean_loss
+            )
             if trainer.schedule is not None and span is not None:
                 progress = span[0] + (span[1] - span[0]) * middle
                 factor = trainer.schedule(jnp.clip(progress, 0, 1))

@@ -4,6 +4,7 @@ import tracemalloc
 
 import h5py
 import hdf5storage
+import jax
 import numpy as np
 import pytest
 import scipy.io
@@ -11,6 +12,7 @@ import torch
 from helpers import gap
 
 import oracle_adv as oa
+from oracle_adv.data.writing import write_arrays
 
 RNG = np.random.default_rng(0)
 LINE, SQUARE = RNG.normal(size=(5, 32)), RNG.normal(size=(5, 21, 21))
@@ -109,6 +111,33 @@ def test_ambiguity_lists_the_contents_and_the_keyword(path):
         oa.load_dataset(path, inputs="strat")
 
 
+@pytest.mark.parametrize("grid", [np.arange(21.0), SQUARE[0]])
+def test_coordinates_are_not_taken_for_the_data(grid, path):
+    with pytest.raises(ValueError, match="Say which arrays"):
+        oa.load_dataset(write(path, x=grid, y=grid, K=SQUARE, p=SQUARE))
+
+
+def test_units_do_not_change_the_frames(path):
+    data = oa.load_dataset(write(path, a=1e-9 * LINE, u=1e-9 * MOVIE), axes="stx", frames=(0, 1))
+    assert same(data, 1e-9 * LINE, 1e-9 * MOVIE[:, 0])
+
+
+def test_channels_groups_and_scalars(tmp_path):
+    path = write(tmp_path / "a.h5", **{"data/inputs": FLOW, "data/outputs": FLOW[..., 0]})
+    with pytest.raises(ValueError, match="may not be space"):
+        oa.load_dataset(path, stride=2)
+    expected = np.moveaxis(FLOW, -1, 1)[..., ::2, ::2]
+    assert same(oa.load_dataset(path, stride=2, axes="sxyc"), expected, expected[:, 0])
+    assert same(oa.load_dataset(write(tmp_path / "a.mat", x=LINE, y=LINE[:, 0])), LINE, LINE[:, 0])
+
+
+@pytest.mark.parametrize("inputs", [LINE[:, 0], LINE, (LINE, {"nu": LINE[:, 0]})])
+def test_our_own_files_come_back_as_they_were(inputs, tmp_path):
+    write_arrays(tmp_path / "a.npz", inputs=inputs, outputs=MOVIE, sample=np.arange(5))
+    data = oa.load_dataset(tmp_path / "a.npz")
+    assert jax.tree.all(jax.tree.map(np.array_equal, (data.inputs, data.outputs), (inputs, MOVIE)))
+
+
 def test_a_damaged_file_is_named(path):
     content = write(path, a=LINE, u=LINE).read_bytes()
     for damaged in (content[: len(content) // 3], b"", b"<html>Not found</html>"):
@@ -144,8 +173,10 @@ def test_single_arrays(tmp_path):
 
     assert load(np.arange(6).reshape(3, 2)).inputs.dtype == np.float32
     assert np.array_equal(load(np.asfortranarray(SQUARE.astype(">f8"))).inputs, SQUARE)
-    assert same(load(np.moveaxis(FLOW, -1, 1)), FLOW[..., 0], FLOW[..., -1])  # PINO's layout.
-    for array in (MOVIE, LINE[0], np.ones((2, 3, 8, 8))):
+    assert same(
+        load(np.moveaxis(FLOW, -1, 1), frames=(0, -1)), FLOW[..., 0], FLOW[..., -1]
+    )  # PINO's layout.
+    for array in (MOVIE, LINE[0], FLOW, np.ones((2, 3, 8, 8))):
         with pytest.raises(ValueError, match="ambiguous"):
             load(array)
     assert np.array_equal(load(MOVIE, axes="sxc").inputs, MOVIE.swapaxes(1, 2))

@@ -88,6 +88,8 @@ def test_suites_and_cross_attacks(rng):
     assert errors.per_set("mse") == pytest.approx({"near": mse, "far": 4 * mse}, rel=1e-5)
     assert errors.mean("mse") == pytest.approx(2.5 * mse, rel=1e-5) and errors.num_failed == 1
 
+    assert oa.suite_error(jnp.sqrt, oa.FunctionOracle(jnp.sin), {"near": xs}).mean() == np.inf
+
     models = {"ours": model, "perfect": oracle.function}
     objectives = {"L1": oa.ModelChange(), "L3": oa.Discrepancy()}
     options = {"key": KEY, "objectives": objectives}

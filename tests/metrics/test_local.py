@@ -130,10 +130,35 @@ def test_missing_derivatives_become_finite_differences(has_vjp, dtype):
     result = oa.spectral_norm(model, oracle, np.stack([x, x]), key=KEY, method=oa.Lanczos(1e-9))
     assert result.gradient == "finite difference" and result.exact.all()
     assert gap(result.value[0], np.linalg.norm(jacobian, 2)) < tolerance
-    assert oracle.calls.forward <= 2 * 11  # Padding and finished samples are not solved.
+    assert oracle.calls.forward <= 2 * 13  # Padding and finished samples are not solved.
     slope = oa.jacobian_error(model, oracle, x[None])
     assert slope.gradient == ("exact" if has_vjp else "finite difference")
     assert gap(slope.vector[0], jacobian.T @ (model.matrix @ x - np.tanh(x))) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("forward", "x", "truth"),
+    [
+        (lambda x: np.stack([x[0] / 1e5, np.sin(3 * x[1])]), [300, 0.2], 3 * np.cos(0.6)),
+        (lambda x: 1e5 + x, [1, -2], 1),
+        (lambda x: 1 + np.sin(x), [1e-6, 2e-6], 1),
+        (lambda x: 1e7 + np.sin(x), [1, 2], np.nan),
+    ],
+    ids=["mixed units", "offset", "tiny input", "hopeless"],
+)
+def test_differences_are_right_or_flagged(forward, x, truth):
+    result = oa.spectral_norm(
+        None, oa.ExternalOracle(forward), np.float32([x]), key=KEY, of="solver"
+    )
+    assert result.value[0] == pytest.approx(truth, rel=0.05, nan_ok=True)
+    assert result.status[0] == (oa.Status.GRADIENT_FAILED if np.isnan(truth) else 0)
+
+
+def test_a_model_with_no_gradient_does_not_read_as_robust():
+    case = oa.FunctionOracle(jnp.zeros_like), np.float32([[1.2, 3.1]])
+    for model, status in ((jnp.round, oa.Status.NO_GRADIENT), (jnp.ones_like, 0)):
+        assert oa.jacobian_error(model, *case).status[0] == status
+        assert oa.spectral_norm(model, *case, key=KEY).status[0] == status
 
 
 def test_a_large_black_box_gives_a_marked_lower_bound():

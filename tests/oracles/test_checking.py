@@ -66,6 +66,25 @@ def test_other_faults_are_named(oracle, name, cause, key):
     assert first.name == name and cause in first.detail
 
 
+BUMP = np.exp(-(np.linspace(-5, 5, 32) ** 2))
+
+
+@pytest.mark.parametrize(
+    ("forward", "vjp", "x"),
+    [
+        (lambda x: 300 + 0.01 * np.sin(x), lambda x, w: -0.01 * np.cos(x) * w, X),
+        (lambda x: 1e5 + 10 * np.sin(x), lambda x, w: 5 * np.cos(x) * w, X),
+        (lambda x: x + x * x, lambda x, w: (1 + 2 * x) * w * (np.arange(32) > 5), BUMP),
+        (lambda x: (1e5 * x, np.cos(x)), lambda x, w: 1e5 * w[0] + np.sin(x) * w[1], X),
+    ],
+    ids=["offset, sign", "offset, factor", "small entries", "small output"],
+)
+def test_a_fault_is_found_beside_something_large(forward, vjp, x, key):
+    assert not oa.check_oracle(
+        oa.ExternalOracle(forward, vjp), np.float32(x), key=key, quiet=True
+    ).ok
+
+
 def test_a_small_leaf_is_checked_beside_a_large_one(key):
     oracle = oa.FunctionOracle(lambda x: x["field"] + jax.lax.stop_gradient(x["viscosity"]) * 1e3)
     x = {"field": np.float32(1e3 * X), "viscosity": np.float32(1e-3)}
@@ -79,13 +98,17 @@ def test_a_small_leaf_is_checked_beside_a_large_one(key):
         (oa.Darcy(17), np.random.default_rng(0).choice([3, 12], (17, 17))),
         (oa.FunctionOracle(lambda x: jnp.sum((x - 1) ** 2)), np.ones(3)),
         (oa.FunctionOracle(jnp.ones_like), X),
+        (oa.FunctionOracle(lambda x: jax.nn.softmax(x).sum()), X),
+        (oa.FunctionOracle(lambda x: jnp.where(x >= 0, x * x + x, jnp.nan)), np.r_[0, 0, X]),
+        (oa.FunctionOracle(jax.nn.relu), np.r_[0, 0, X]),
+        (oa.FunctionOracle(lambda x: x**3), 0 * X),
+        (oa.FunctionOracle(lambda x: jnp.sin(30 * (x - 1000))), 1000 + X),
         (oa.FunctionOracle(lambda x: jnp.prod(jnp.log(x))), np.float32([1e-3, 5, 2e11])),
         (oa.ExternalOracle(lambda x: forward(x).round(4), adjoint, noise=1e-4), X),
     ],
-    ids=["burgers", "darcy", "stationary", "constant", "mixed units", "rounded"],
 )
 def test_right_oracles_pass_in_float32(oracle, x):
-    for seed in range(5):
+    for seed in range(8):
         assert oa.check_oracle(oracle, np.float32(x), key=jax.random.key(seed)).ok
 
 

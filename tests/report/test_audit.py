@@ -33,7 +33,7 @@ def test_the_figures_and_files_of_a_known_case(tmp_path):
     assert figures["spectral_norm"] == {"mean": pytest.approx(0.5), "exact": True}
     assert figures["jacobian_error"]["mean"] == pytest.approx(1e-3, rel=1e-3)
     assert [row["radius"] for row in figures["budgets"]] == [0.125, 0.25, 0.5, 1]
-    assert report.worst_error == pytest.approx(0.26**0.5 / 101**0.5, rel=1e-2)
+    assert report.worst_error == pytest.approx(0.26**0.5 / 10, rel=1e-2)
     assert all(name in str(report) for name in models) and "lower bound" in str(report)
 
     report.save(tmp_path)
@@ -64,6 +64,15 @@ def test_failures_are_counted_and_never_pass(tmp_path):
         json.loads((tmp_path / "audit.json").read_text())["models"]["model"]["attacked"]["mean"]
         is None
     )
+
+
+def test_the_worst_clean_input_is_attacked_and_unmeasured_ones_never_pass():
+    xs = np.float32(np.tile(XS, (8, 1)))
+    xs[17, 0] = 10
+    report = audit(xs=xs, samples=2, steps=3)
+    assert report.figures["models"]["model"]["attacked"]["worst_sample"] == 17
+    assert 0.35 < report.worst_error < 0.4 and audit(xs=xs, max_solves=30).worst_error == np.inf
+    assert audit(lambda x: x + 0.01, steps=3).worst_error == pytest.approx(1e-3 * 3**0.5, rel=1e-3)
 
 
 def test_a_wrong_adjoint_stops_the_audit():

@@ -120,6 +120,18 @@ def test_other_settings_are_refused_and_change_nothing(changes, message, finishe
     assert (finished / NAME).read_bytes() == before
 
 
+def test_a_changed_closure_is_refused_and_a_noisy_oracle_is_not(tmp_path):
+    noisy = lambda x: np.sin(x) * np.random.default_rng().normal(1, 3e-3)
+    oracle, linear = oa.ExternalOracle(noisy, noise=3e-3), arguments()["model"]
+    scaled = lambda by: oa.Adapted(linear, pre=lambda x: x / by)
+    run = lambda by: oa.train(
+        **arguments(directory=tmp_path, oracle=oracle, constraint=None, model=scaled(by))
+    )
+    assert run(1).history == run(1).history
+    with pytest.raises(ValueError, match="model's predictions"):
+        run(100)
+
+
 def test_bad_files_are_refused_and_left_alone(finished, tmp_path):
     good = (finished / NAME).read_bytes()
     newer = {"oracle_adv.checkpoint": json.dumps({"format_version": 2})}

@@ -117,6 +117,11 @@ class Filter(eqx.Module):
         return jnp.fft.irfft(self.gains * jnp.fft.rfft(x), len(x))
 
 
+def test_an_optimiser_with_a_line_search():
+    options = {"optimiser": optax.lbfgs(), "loss": oa.SquaredLoss(), "batch_size": 20, **QUIET}
+    assert gap(oa.train(MODEL, ORACLE, XS, epochs=15, **options).model.matrix, TRUTH) < 1e-3
+
+
 def test_complex_weights_train():
     oracle = oa.FunctionOracle(lambda x: jnp.roll(x, 1))
     model = Filter(jnp.ones(3, jnp.complex64))
@@ -155,6 +160,19 @@ def test_training_on_a_rollout():
         ({"model": lambda x: x[:3]}, "no weights to train"),
         ({"oracle": None}, "`oracle` may be None only"),
         ({"source": oa.Reuse()}, "needs a `constraint`"),
+        ({"loss": optax.l2_loss}, "one number a sample"),
+        (
+            {"model": Linear(np.ones((3, 1, 4), np.float32)), "loss": lambda a, b: jnp.sum(a)},
+            r"\(3, 1\)",
+        ),
+        (
+            {"constraint": oa.LpBall(1), "source": oa.Attacked(steps=20), "max_solves": 30},
+            "too few",
+        ),
+        (
+            {"constraint": oa.LpBall(1), "outputs": XS @ TRUTH.T * np.c_[[1] * 16 + [3] * 4]},
+            "another problem",
+        ),
         ({"epochs": 0}, "`epochs`"),
         ({"outputs": XS[:3]}, "`outputs` has 3 samples"),
         ({"outputs": XS}, r"`outputs` has shape \(4,\)"),

@@ -12,10 +12,12 @@ from .. import trees
 from ..batching import as_key, map_samples
 from ..checks import check_positive, check_type
 from ..status import Status
-from .base import AbstractOracle, checked_jvp, checked_solve, checked_vjp
+from .base import AbstractOracle
+from .checked import checked_jvp, checked_solve, checked_vjp
 from .taylor import Remainder, likely_cause, relative_gap
 
 Flat = Float[np.ndarray, " size"]
+_UNDECIDED = "Undecided"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Check:
 
     Attributes:
         name: `"solve"`, `"shapes"`, `"determinism"`, `"linearity"`, `"dot product"` or `"taylor"`.
-        passed: `None` if the test does not apply to this oracle.
+        passed: `None` if the test does not apply to this oracle, or cannot decide at this input.
         detail: What was measured and, on failure, the likely cause.
     """
 
@@ -77,8 +79,8 @@ def check_oracle(
 ) -> OracleCheck:
     """Tests a solver and its derivatives at one input, and prints what failed and why.
 
-    It takes about 30 solves in float32 and 45 in float64, and as many again for each further leaf
-    of a pytree.
+    It takes about 45 solves in float32 and 60 in float64 for each leaf of the input, and twice
+    that for a field with entries near zero.
 
     Args:
         oracle: The solver.
@@ -92,8 +94,13 @@ def check_oracle(
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
     if tolerance is not None:
         check_positive("tolerance", tolerance)
+    only = [only] if isinstance(only, str) else only
     if unknown := set(only or ()) - {"solve", *TESTS}:
         raise ValueError(f"`only` names {unknown.pop()!r}, but the tests are {list(TESTS)}.")
+    if any(a.dtype.itemsize < 4 for a in jax.tree.leaves(trees.as_floats(x, "x"))):
+        raise TypeError(
+            "Half precision is too coarse to test a derivative in. Pass `x` as float32."
+        )
     bench = _Bench(oracle, oracle.accept(x), as_key(key), tolerance)
     checks = []
     for name, test in {"solve": _Bench.solves, **TESTS}.items():
@@ -102,8 +109,9 @@ def check_oracle(
             if name in ("solve", "shapes") and checks[-1].passed is False:
                 break  # The others need these.
     report = OracleCheck(tuple(checks), bench.num_solves)
-    if not quiet and not report.ok:
-        print(*report.failures, sep="\n")
+    for check in checks:
+        if not quiet and (check.passed is False or check.detail.startswith(_UNDECIDED)):
+            print(check)
     return report
 
 
@@ -130,22 +138,29 @@ class _Bench:
         self.oracle, self.x, self.num_solves = oracle, x, 1
         self.solution = checked_solve(oracle, x)
         self.y = _flat(self.solution.value)
-        self.eps = max(
-            float(np.finfo(a.dtype).eps) for a in jax.tree.leaves((x, self.solution.value))
-        )
+        leaves = jax.tree.leaves((x, self.solution.value))
+        self.eps = max(float(np.finfo(a.dtype).eps) for a in leaves if a.dtype.kind == "f")
         self.single = self.eps > 1e-10
         self.tolerance = tolerance or max(2e-3 if self.single else 1e-5, 100 * oracle.noise)
 
+        # Each leaf gets directions and weights of its own size, so that a small one is not lost.
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        self.weights = rng.normal(size=(4, self.y.size))
-        # Two directions in each leaf, so that a small leaf is not lost beside a large one.
-        leaves, self.directions = jax.tree.leaves_with_path(x), {}
-        for index, (path, _) in enumerate(leaves):
-            draw = lambda: [_direction(a, rng) * (i == index) for i, (_, a) in enumerate(leaves)]  # noqa: B023
-            self.directions[f"x{jax.tree_util.keystr(path)}"] = np.stack(
-                [_flat(draw()), _flat(draw())]
-            )
+        sizes = jax.tree.map(
+            lambda a: np.full(a.shape, np.abs(_flat(a)).max() or 1), self.solution.value
+        )
+        self.weights = rng.normal(size=(4, self.y.size)) / _flat(sizes)
+        self.directions, start = {}, 0
+        for path, leaf in jax.tree.leaves_with_path(x):
+            for title, size in _sizes(leaf).items():
+                pair = np.zeros((2, _flat(x).size))
+                pair[:, start : start + leaf.size] = [
+                    np.ravel(size * _pattern(leaf.shape, rng)) for _ in pair
+                ]
+                self.directions[f"{title}x{jax.tree_util.keystr(path)}"] = pair
+            start += leaf.size
         self.all_directions = sum(self.directions.values(), np.zeros(()))
+        # What rounding alone does to the slopes <w, J v>.
+        self.rounding = self.eps * float(np.linalg.norm(self.weights * self.y))
 
     @functools.cached_property
     def pullback(self) -> Callable:
@@ -196,7 +211,10 @@ class _Bench:
     def shapes(self) -> Verdict:
         value, derivatives = self.solution.value, {}
         if self.oracle.has_vjp:
-            derivatives["VJP"] = self.pullback(_shaped(self.weights[0], value)), self.x
+            try:
+                derivatives["VJP"] = self.pullback(_shaped(self.weights[0], value)), self.x
+            except ValueError as error:
+                return False, f"It claims a VJP, but has none: pass `vjp=False`. JAX says: {error}"
         if self.oracle.has_jvp:
             self.num_solves += 1
             v = _shaped(self.all_directions[0], self.x)
@@ -229,18 +247,22 @@ class _Bench:
     def linearity(self) -> Verdict:
         maps = {}
         if self.oracle.has_vjp:
-            maps["VJP"] = self.backward, self.weights[:2]
+            maps["VJP"] = (
+                self.backward,
+                self.weights[:2],
+                self.rounding / (np.abs(_flat(self.x)).max() or 1),
+            )
         if self.oracle.has_jvp:
-            maps["JVP"] = self.forward, self.all_directions
+            maps["JVP"] = self.forward, self.all_directions, self.eps * np.linalg.norm(self.y)
         worst = 0.0
-        for kind, (apply, (a, b)) in maps.items():
+        for kind, (apply, (a, b), rounding) in maps.items():
             first = apply(a)
             gaps = {
                 "is not additive. It may overwrite its arguments, or swap them.": (
-                    relative_gap(apply(2 * a - 3 * b), 2 * first - 3 * apply(b))
+                    relative_gap(apply(2 * a - 3 * b), 2 * first - 3 * apply(b), 20 * rounding)
                 ),
                 "changes when its vector is scaled by 1e-10. It may use an absolute tolerance.": (
-                    relative_gap(1e10 * apply(1e-10 * a), first)
+                    relative_gap(1e10 * apply(1e-10 * a), first, 20 * rounding)
                 ),
                 "of zero is not zero. It may divide by the vector's norm.": (
                     float(np.any(apply(0 * a) != 0))
@@ -256,7 +278,7 @@ class _Bench:
         if not (self.oracle.has_vjp and self.oracle.has_jvp):
             return None, "It needs both a VJP and a JVP."
         claims = self.claims(self.all_directions)
-        gap = relative_gap(claims["VJP"], claims["JVP"])
+        gap = relative_gap(claims["VJP"], claims["JVP"], self.rounding)
         detail = f"<J^T w, v> and <w, J v> differ by {gap:.1e}."
         if gap <= self.tolerance:
             return True, detail
@@ -268,37 +290,48 @@ class _Bench:
     def taylor(self) -> Verdict:
         if not self.oracle.exact_derivatives or self.oracle.detaches:
             return None, "Its derivatives are borrowed or detached, so they are not meant to match."
-        steps = 0.05 / 4.0 ** np.arange(6 if self.single else 10)
-        details = []
+        if not (self.oracle.has_vjp or self.oracle.has_jvp):
+            return None, "It has no derivatives."
+        steps = 0.4 / 4.0 ** np.arange(8 if self.single else 12)
+        details, decided = [], False
         for leaf, vs in self.directions.items():
             changes = np.einsum("s,h,vn->shvn", [1, -1], steps, vs)
             rises = (self.solve_all(changes.reshape(-1, vs.shape[1])) - self.y) @ self.weights.T
             ahead, behind = rises.reshape(*changes.shape[:3], -1)
-            rounding = self.eps * np.linalg.norm(self.y) * np.sqrt(ahead[0].size)
-            remainder = Remainder(steps, ahead, behind, rounding)
-            if not remainder.settled:
-                return False, (
-                    f"Finite differences in {leaf} do not settle at any step from {steps[-1]:.0e} "
-                    f"to {steps[0]} of it. The solver is noisy, jumps or fails near this input."
-                )
+            remainder = Remainder(steps, ahead, behind, self.rounding / 2)
             for kind, claim in self.claims(vs).items():
-                gap, order = remainder.gap(claim), remainder.order(claim)
-                details.append(f"{kind} in {leaf}: {order}, off by {gap:.1e}.")
-                if not remainder.accepts(claim, self.tolerance):
+                if (verdict := remainder.verdict(claim, self.tolerance)) is None:
+                    details.append(f"{kind} in {leaf}: undecided.")
+                    continue
+                gap, decided = relative_gap(claim, remainder.slope), True
+                details.append(f"{kind} in {leaf}: {remainder.order(claim)}, off by {gap:.1e}.")
+                if not verdict:
                     cause = likely_cause(claim, remainder.slope, self.transposed(kind, vs))
                     return False, f"{details[-1]} The remainder should be of order 2. It {cause}"
-        return True, " ".join(details) or "Finite differences settle."
+        if decided:
+            return True, " ".join(details)
+        return None, (
+            f"{_UNDECIDED}: finite differences give no clear slope at this input. The solver is "
+            "flat, noisy or failing near it, or rounding hides its change. Try another, or float64."
+        )
 
 
-def _direction(leaf: Array, rng: np.random.Generator) -> np.ndarray:
-    """A rough random change in proportion to each entry, so that signs and mixed units hold."""
+def _sizes(leaf: Array) -> dict[str, np.ndarray]:
+    """How far each entry moves: in proportion, which keeps signs and mixed units."""
     size = np.abs(np.asarray(leaf, np.float64))
-    typical = np.median(size[size > 0]) if size.any() else 1.0
-    noise = rng.uniform(-1, 1, leaf.shape) + rng.choice([-0.5, 0.5])
-    for axis, n in enumerate(leaf.shape):  # Solvers damp noise, so add a long wave.
+    if not size.any():
+        return {"": np.ones_like(size)}
+    small = size < 0.01 * size.max() if size.size > 16 else size == 0
+    others = {"the small entries of ": 0.1 * size.max() * small} if small.mean() > 0.05 else {}
+    return {"": size} | others
+
+
+def _pattern(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    noise = rng.uniform(-1, 1, shape) + rng.choice([-0.5, 0.5])
+    for axis, n in enumerate(shape):  # Solvers damp noise, so add a long wave.
         wave = np.sin(2 * np.pi * (np.arange(n) / n + rng.uniform()))
-        noise = noise + np.expand_dims(wave, tuple(a for a in range(leaf.ndim) if a != axis))
-    return noise * np.where(size > 0, size, typical) / (1 + leaf.ndim)
+        noise = noise + np.expand_dims(wave, tuple(a for a in range(len(shape)) if a != axis))
+    return noise / (1 + len(shape))
 
 
 TESTS: dict[str, Callable[[_Bench], Verdict]] = {
