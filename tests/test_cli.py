@@ -133,7 +133,8 @@ def test_two_files_of_one_name_stay_apart(project, capsys):
             "from settings import *\nf = lambda x: FACTOR * x[::-1]"
         )
     command(
-        "audit --model old/net.py:f new/net.py:f --oracle my_project:solver --inputs xs.npy --radius 0"
+        "audit --model old/net.py:f new/net.py:f --oracle my_project:solver "
+        "--inputs xs.npy --radius 0"
     )
     assert "0.1%" in (printed := capsys.readouterr().out) and "400%" in printed
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 import oracle_adv as oa
 
 KEY = jax.random.key(0)
 HELD_OUT = jax.random.key(2510)
+_COLOURS = [*colormaps["tab20"].colors[::2], *colormaps["tab20"].colors[1::2]]
 
 
 class Study:
@@ -109,16 +111,21 @@ class Study:
         """Writes the tables, and a figure of `{(title, x, y, scales): {name: (xs, ys)}}`."""
         width = min(len(panels), 4)
         height = -(-len(panels) // width)
-        figure = Figure(figsize=(4.2 * width, 3.4 * height), layout="constrained")
+        figure = Figure(figsize=(4 * width + 2.4, 3.2 * height), layout="constrained")
+        colours, handles = {}, {}
         for index, ((title, x, y, scales), curves) in enumerate(panels.items(), start=1):
             axes = figure.add_subplot(height, width, index)
             for name, (xs, ys) in curves.items():
-                marks = {"marker": ".", "linestyle": "none"} if scales == "scatter" else {}
-                axes.plot(xs, ys, label=name, **marks)
-            log_x, log_y = scales in ("log-log", "scatter"), scales != "linear"
+                colour = colours.setdefault(name, _COLOURS[len(colours) % len(_COLOURS)])
+                marks = {"marker": ".", "ls": "none"} if scales == "scatter" else {}
+                (handles[name],) = axes.plot(xs, ys, color=colour, **marks)
             axes.set(title=title, xlabel=x, ylabel=y)
-            axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
-            axes.legend(fontsize=6)
+            if scales != "linear":
+                axes.set_yscale("log", nonpositive="mask")
+            if scales in ("log-log", "scatter"):
+                axes.set_xscale("log", base=2 if scales == "log-log" else 10)
+                axes.set_xticks([], minor=True)
+        figure.legend(handles.values(), handles.keys(), loc="outside right upper", fontsize=8)
         stem = self.folder / "-".join([self.script, *self.args.problems])
         figure.savefig(stem.with_suffix(".png"), dpi=110)
         record = {"size": self.args.size, "seconds": self.seconds, "tables": self.tables}

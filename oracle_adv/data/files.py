@@ -50,10 +50,9 @@ class Contents:
     def error(self, problem: str) -> ValueError:
         """An error that also lists what the file holds."""
         listed = [f"{name!r} {stored.shape}" for name, stored in self.arrays.items()]
+        listed = listed or ["no plain arrays of numbers"]
         more = f" and {len(listed) - 20} more" * (len(listed) > 20)
-        return ValueError(
-            f"{problem} {self.path} holds {', '.join(listed[:20]) or 'no plain arrays of numbers'}{more}."
-        )
+        return ValueError(f"{problem} {self.path} holds {', '.join(listed[:20])}{more}.")
 
 
 def _in_memory(array: Any) -> Stored:
