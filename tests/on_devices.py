@@ -42,7 +42,12 @@ def work(devices, directory=None, stop_at=None):
     attacked = oa.attack(
         model, oracle, XS, ball, key=key, rule=oa.Add(0.1), steps=2, devices=devices
     )
+    # Large enough for XLA to split a batched SVD over its threads, which hangs on a split CPU.
+    wide, method = np.ones((64, 256), np.float32), oa.Lanczos(max_steps=32)
+    sums = oa.FunctionOracle(jnp.cumsum)
+    top = oa.spectral_norm(jnp.sin, sums, wide, key=key, method=method, devices=devices)
     return {
+        "top": top.value,
         "weights": trained.model.matrix,
         "audit": report.models["model"].attack.error,
         "norms": report.models["model"].spectral_norm.value,

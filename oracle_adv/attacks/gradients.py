@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from .. import trees
 from ..error import ErrorOperator, Evaluation
+from ..linalg import orthonormal
 from ..norms import nonzero, norm, normalise
 from ..oracles.base import AbstractOracle
 from ..status import Status, first_failure, require
@@ -136,7 +137,7 @@ class Landscape(eqx.Module):
         random = jax.vmap(region.random_direction)(jax.random.split(key, count))
         given = jnp.stack([normalise(v) for v in [known, *hints]])[:count]
         given = jnp.where(jnp.any(given != 0, axis=1, keepdims=True), given, random[: len(given)])
-        basis = jnp.linalg.qr(random.at[: len(given)].set(given).T)[0].T
+        basis = orthonormal(random.at[: len(given)].set(given))
 
         unit = region.unit
         rounding = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(point))

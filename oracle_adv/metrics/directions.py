@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from .. import trees
+from ..linalg import orthonormal, product, svd
 from ..norms import angle, normalise
-from .jacobian import product
 
 
 def _unit_vectors(first: PyTree, second: PyTree, leading: int) -> tuple[Array, Array]:
@@ -48,9 +48,9 @@ def subspace_similarity(first: PyTree, second: PyTree) -> Float[Array, "batch k"
         first: The `right` or `left` of a [`SingularTriplets`][oracle_adv.SingularTriplets].
         second: The same of another.
     """
-    a, b = (jnp.linalg.qr(rows.mT)[0] for rows in _unit_vectors(first, second, 2))
-    overlap = product(a.mT, b)
+    a, b = map(jax.vmap(orthonormal), _unit_vectors(first, second, 2))
+    overlap = product(a, b.mT)
     ranks = jnp.arange(1, overlap.shape[-1] + 1, dtype=overlap.dtype)
     inside = ranks[None] <= ranks[:, None]
     corners = jnp.where((inside[:, :, None] & inside[:, None])[None], overlap[:, None], 0)
-    return jnp.minimum(jnp.linalg.svdvals(corners).sum(axis=-1) / ranks[None], 1)
+    return jnp.minimum(jax.vmap(jax.vmap(svd))(corners)[1].sum(axis=-1) / ranks[None], 1)

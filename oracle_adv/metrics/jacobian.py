@@ -13,6 +13,7 @@ from .. import trees
 from ..attacks.gradients import GradientKind
 from ..checks import check_count, check_positive
 from ..error import ErrorOperator, Evaluation, Gradient, scaled
+from ..linalg import product
 from ..norms import nonzero, norm
 from ..oracles.base import AbstractOracle
 from ..status import Status, first_failure, require
@@ -34,11 +35,6 @@ class Part(enum.StrEnum):
     ERROR = "error"
     MODEL = "model"
     SOLVER = "solver"
-
-
-def product(a: Array, b: Array) -> Array:
-    """A matrix product in full precision."""
-    return jnp.matmul(a, b, precision="highest")
 
 
 def _no_model(_: PyTree) -> None:

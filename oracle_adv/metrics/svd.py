@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .. import trees
 from ..checks import check_count, check_positive
+from ..linalg import product, svd
 from ..norms import nonzero, norm, normalise
-from .jacobian import Jacobian, product
+from .jacobian import Jacobian
 
 
 class Estimate(NamedTuple):
@@ -79,7 +80,7 @@ class Lanczos(AbstractSingularMethod):
             block = block - product(product(block, vs.T), vs)
 
             failed = ~trees.all_finite((projected, block))
-            p, values, q = jnp.linalg.svd(jnp.where(failed, 0, projected))
+            p, values, q = svd(jnp.where(failed, 0, projected))
             values = trees.nan_unless(~failed, values[:k])
             newest = jax.lax.dynamic_slice_in_dim(p[:, :k], start, k)
             residuals = jax.vmap(norm)(product(newest.T, block))
@@ -117,7 +118,7 @@ class PowerIteration(AbstractSingularMethod):
             us, _ = _extend(jnp.zeros_like(images), images, jnp.int32(0), key)
             block = jax.vmap(jacobian.backward, (0, None))(us, going(old))
             failed = ~trees.all_finite((images, block))
-            p, values, right = jnp.linalg.svd(jnp.where(failed, 0, block), full_matrices=False)
+            p, values, right = svd(jnp.where(failed, 0, block))
             values = trees.nan_unless(~failed, values)
             converged = self.within_tolerance(values - old.values, values) & (old.steps > 0)
             return Estimate(values, product(p.T, us), right, converged, old.steps + 1)
