@@ -258,7 +258,7 @@ def cold():
         "`oracle-adv --help`", cli("--help"), command("-c", "import diffrax"), "importing Diffrax"
     )
     with tempfile.TemporaryDirectory() as folder:
-        oa.save_model(model := f"{folder}/model.safetensors", oa.FNO(1, 16, 32, mlp=True, key=KEY))
+        oa.save_model(model := f"{folder}/start.safetensors", oa.FNO(1, 16, 32, mlp=True, key=KEY))
         shared = ("--oracle", "burgers", "--overwrite", "--samples", "16", "--out")
         for title, words in {
             "generate": ("generate", *shared, f"{folder}/data.npz"),

@@ -43,7 +43,7 @@ def navier_stokes_problem(size: Size = "reduced") -> Problem:
         constraint=LpBall(0.07, p=math.inf, relative=True),
         num_train=1150 if paper else 128,
         num_test=50 if paper else 32,
-        num_attacked=20 if paper else 16,
+        num_attacked=20 if paper else 8,
         base_epochs=50 if paper else 40,
         hardening_epochs=20 if paper else 15,
         batch_size=4,

@@ -158,7 +158,7 @@ def _finish(column: Any, views: list[_View], title: str) -> None:
     column[0].set_title(title, loc="left")
     if kind == "image":
         bar = column[0].figure.colorbar(
-            column[0].images[0], ax=list(column), location="bottom", pad=0.02, aspect=14
+            column[0].images[0], ax=list(column), location="bottom", pad=0.02, shrink=0.85
         )
         bar.formatter.set_powerlimits((-2, 3))
     elif views[0].first.size > 1:
