@@ -186,9 +186,10 @@ def audit(
         check=not skip_check,
         devices=chosen,
     )
+    if out is not None:  # First, so that a closed pipe loses nothing.
+        report.save(out, overwrite=overwrite)
     Console().print(report)
     if out is not None:
-        report.save(out, overwrite=overwrite)
         print(f"See {out / 'report.html'}")
     if max_error is not None and not report.worst_error <= max_error:
         worst = percent(report.worst_error)
