@@ -43,8 +43,7 @@ class Burgers(AbstractSpectralPDE):
 
     def nonlinear(self, u_hat: Spectrum, grid: FourierGrid) -> Spectrum:
         # After dealiasing (u^2 / 2)_x equals u u_x, and takes two transforms instead of three.
-        u = grid.to_physical(u_hat)
-        return -0.5 * grid.derivative() * grid.to_spectral(u * u)
+        return -0.5 * grid.derivative() * grid.pointwise(jnp.square, u_hat)
 
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
         speed = jnp.max(jnp.abs(grid.to_physical(u_hat)))

@@ -58,6 +58,8 @@ def to_complex(y: Float[Array, "2 *shape"]) -> Complex[Array, " *shape"]:
 def _times(factor: Inexact[Array, "..."], y: Inexact[Array, "..."]) -> Inexact[Array, "..."]:
     if jnp.iscomplexobj(factor) and not jnp.iscomplexobj(y):
         return to_real(_times(factor, to_complex(y)))
+    if jnp.iscomplexobj(y) and not jnp.iscomplexobj(factor):  # Two products, not four.
+        return jax.lax.complex(_times(factor, y.real), _times(factor, y.imag))
     return jnp.broadcast_to(factor.astype(y.dtype), y.shape) * y
 
 
@@ -140,7 +142,11 @@ class ETDRK4(diffrax.AbstractSolver):
         zero = jnp.zeros_like(y0)
         start = (y0, zero, (zero.real, zero))
         (y1, n_c, sums), _ = jax.lax.scan(substep, start, jnp.arange(self.substeps))
-        gap, difference = observe(terms.vf(t1, y1, args), n_c, sums, self.substeps)
+        if self.substeps >= 4:  # The gaps so far stand for the last one, which saves a call of N.
+            gap, difference = observe(n_c, n_c, sums, self.substeps)
+            gap = gap * (self.substeps / (self.substeps - 1))
+        else:
+            gap, difference = observe(terms.vf(t1, y1, args), n_c, sums, self.substeps)
         error = _times(jax.lax.stop_gradient(jnp.abs(f3)), gap + jnp.abs(difference))
         results: Any = diffrax.RESULTS
         result = results.where(jnp.isfinite(y1).all(), results.successful, results.nonfinite)

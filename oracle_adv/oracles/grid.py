@@ -1,6 +1,11 @@
-"""A periodic grid, and the transforms between its fields and their dealiased modes."""
+"""A periodic grid, and the transforms between its fields and their dealiased modes.
+
+Modes are moved by `split` and `concatenate`, which are each other's transposes. A slice transposes
+to padding, which XLA does not vectorise on a CPU.
+"""
 
 import math
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -72,6 +77,39 @@ class FourierGrid(eqx.Module):
             u_hat = jnp.concatenate([plane, u_hat[..., 1:]], axis=-1)
         return u_hat * (1 / self.num_points**self.num_dims)
 
+    def pointwise(
+        self, fn: Callable[[Array], Array], u_hat: Complex[Array, "... modes"]
+    ) -> Complex[Array, "... modes"]:
+        """`to_spectral(fn(to_physical(u_hat)))`, for an `fn` that treats all points alike.
+
+        It is faster in one dimension on a CPU. `fn` may mix species. It gets the points in
+        several groups, so it must not read their positions, their neighbours or their mean.
+        """
+        packs = self.num_dims == 1 and self.num_points % 2 == 0 and self.num_points > 8
+        if not packs or jax.default_backend() != "cpu":
+            return self.to_spectral(fn(self.to_physical(u_hat)))
+        # The even and the odd points are the two parts of a complex field of half the length. Its
+        # transforms are the faster kind, and `fn` needs no order among the points.
+        half, kept = self.num_points // 2, self.cutoff + 1
+        alone = half - self.cutoff  # Its first modes, on which no negative mode of u lands.
+        turn = 1j * np.exp(2j * np.pi * np.arange(kept) / self.num_points)
+        times = lambda factor, a: jnp.broadcast_to(factor.astype(a.dtype), a.shape) * a
+        reflect = lambda a: jnp.conj(jnp.flip(a, -1))
+
+        low, shared = jnp.split(times(half * (1 + turn), u_hat), [alone], -1)
+        negative = reflect(times(half * (1 - turn), u_hat)[..., 1:])
+        overlap, high = jnp.split(negative, [kept - alone], -1)
+        z = jnp.fft.ifft(jnp.concatenate([low, shared + overlap, high], -1))
+
+        z_hat = jnp.fft.fft(jax.lax.complex(fn(z.real), fn(z.imag)))
+        low, shared, high = jnp.split(z_hat, [alone, kept], -1)
+        positive = jnp.concatenate([low, shared], -1)
+        negative = reflect(jnp.concatenate([shared, high, low[..., :1]], -1))
+        weights = np.conj([1 + turn, 1 - turn]) / (2 * self.num_points)
+        modes = times(weights[0], positive) + times(weights[1], negative)
+        # Rounding must not give the mean an imaginary part, which would grow unchecked.
+        return jax.lax.complex(modes.real, times(np.arange(kept) > 0, modes.imag))
+
     def widen(self, u_hat: Complex[Array, "..."], axis: int) -> Complex[Array, "..."]:
         """From the kept modes of both signs to all N, along one axis."""
         positive, negative = jnp.split(u_hat, [self.cutoff + 1], axis)
@@ -81,9 +119,9 @@ class FourierGrid(eqx.Module):
 
     def narrow(self, u_hat: Complex[Array, "..."], axis: int) -> Complex[Array, "..."]:
         """The inverse of `widen`."""
-        cut = lambda start, stop: jax.lax.slice_in_dim(u_hat, start, stop, axis=axis % u_hat.ndim)
-        kept = [cut(0, self.cutoff + 1), cut(self.num_points - self.cutoff, None)]
-        return jnp.concatenate(kept, axis)
+        cuts = [self.cutoff + 1, self.num_points - self.cutoff]
+        positive, _, negative = jnp.split(u_hat, cuts, axis)
+        return jnp.concatenate([positive, negative], axis)
 
     @property
     def _axes(self) -> tuple[int, ...]:
@@ -92,4 +130,7 @@ class FourierGrid(eqx.Module):
 
 def mirror(u_hat: Complex[Array, "..."], axes: tuple[int, ...]) -> Complex[Array, "..."]:
     """The conjugate of the coefficient at -m, along axes that hold modes of both signs."""
-    return jnp.conj(jnp.roll(jnp.flip(u_hat, axes), 1, axes))
+    for axis in axes:
+        zero, others = jnp.split(u_hat, [1], axis)
+        u_hat = jnp.concatenate([zero, jnp.flip(others, axis)], axis)
+    return jnp.conj(u_hat)

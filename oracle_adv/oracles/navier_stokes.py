@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Complex, Float
 from .. import trees
 from ..checks import check_positive
 from ..norms import nonzero
-from .grid import FourierGrid, mirror
+from .grid import FourierGrid
 from .spectral import AbstractSpectralPDE, Field, Spectrum
 
 
@@ -74,25 +74,45 @@ class NavierStokes(AbstractSpectralPDE):
     def nonlinear(self, u_hat: Spectrum, grid: FourierGrid) -> Spectrum:
         # Basdevant's form needs only u^2 - v^2 and 2uv, the two parts of (u + iv)^2. So two
         # complex transforms do the work of five real ones.
-        velocity = _velocity(u_hat, grid)
-        square = grid.narrow(jnp.fft.fft2(velocity * velocity), 0)
         n, cutoff = grid.num_points, grid.cutoff
-        opposite = jnp.concatenate([square[:, :1], square[:, : n - cutoff - 1 : -1]], axis=1)
-        k = jax.lax.complex(*jnp.broadcast_arrays(*grid.k))
-        terms = jnp.conj(k * k) * square[:, : cutoff + 1] - k * k * mirror(opposite, (0,))
-        return terms * (-0.25j / n**2)
+        square = jnp.fft.fft2(_carried_velocity(u_hat, grid) ** 2)
+        _, square, _ = jnp.split(square, [cutoff + 2, 3 * cutoff + 3])  # The carrier has doubled.
+        positive, _, negative = jnp.split(square, [cutoff + 1, n - cutoff], 1)
+        opposite = _reflect(jnp.concatenate([negative, positive[:, :1]], 1))
+        factor = _wavenumbers(grid) ** 2 * (0.25j / n**2)
+        return _rotate(jnp.conj(factor) * positive + factor * opposite, cutoff)
 
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
-        velocity = _velocity(u_hat, grid)
+        carrier = np.exp(2j * np.pi * (grid.cutoff + 1) * np.fft.fftfreq(grid.num_points))
+        velocity = _carried_velocity(u_hat, grid) * carrier.conj()[:, None].astype(u_hat.dtype)
         speed = jnp.max(jnp.abs(velocity.real) + jnp.abs(velocity.imag))
         # RK4's limit of 2.8 would hold if the top speed were everywhere. Solves fail from 3.5.
         return 3.2 / (speed * grid.k[1][0, -1])
 
 
-def _velocity(w_hat: Spectrum, grid: FourierGrid) -> Complex[Array, "points points"]:
-    """u + iv on the grid."""
-    scale = grid.num_points**2 / nonzero(grid.k_squared)
-    symbol = jax.lax.complex(grid.k[0] * scale, grid.k[1] * scale)
-    negative = mirror(-jnp.conj(symbol) * w_hat, (0,))[:, :0:-1]
-    modes = jnp.concatenate([symbol * w_hat, negative], axis=1)
-    return jnp.fft.ifft2(grid.widen(grid.widen(modes, 0), 1))
+def _carried_velocity(w_hat: Spectrum, grid: FourierGrid) -> Complex[Array, "points points"]:
+    """u + iv on the grid, times the wave of mode `cutoff + 1` along x.
+
+    With that carrier the modes along x lie in one piece, in which -m mirrors m. That saves copies.
+    """
+    n, k = grid.num_points, _wavenumbers(grid)
+    scale = n**2 / nonzero(k.real**2 + k.imag**2)
+    symbol = jax.lax.complex(k.real * scale, k.imag * scale)
+    w_hat = _rotate(w_hat, grid.cutoff + 1)
+    gap, zeros = n - len(w_hat), lambda *shape: jnp.zeros(shape, w_hat.dtype)
+    negative = _reflect((-jnp.conj(symbol) * w_hat)[:, 1:])
+    rows = jnp.concatenate([symbol * w_hat, zeros(len(w_hat), gap), negative], 1)
+    return jnp.fft.ifft2(jnp.concatenate([zeros(1, n), rows, zeros(gap - 1, n)]))
+
+
+def _wavenumbers(grid: FourierGrid) -> Spectrum:
+    """kx + i ky, with kx in rising order."""
+    return jax.lax.complex(*jnp.broadcast_arrays(_rotate(grid.k[0], grid.cutoff + 1), grid.k[1]))
+
+
+def _rotate(modes: Array, first: int) -> Array:
+    return jnp.concatenate(jnp.split(modes, [first])[::-1])
+
+
+def _reflect(modes: Spectrum) -> Spectrum:
+    return jnp.conj(jnp.flip(modes))

@@ -13,6 +13,7 @@ from jaxtyping import Array, Complex, Float, Inexact, Int
 
 from .. import trees
 from ..checks import check_count, check_positive
+from ..norms import norm
 from ..resampling import resample
 from ..status import Solution, Status
 from .base import AbstractJaxOracle, AbstractTimeOracle, GridLayout, check_input_shape
@@ -90,12 +91,15 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         return None
 
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
-        """An optional stability limit on the step, such as a CFL condition.
+        """A stability limit on the step. Replace it with your own, such as a CFL condition.
 
-        The error estimate sees only the modes that the solution contains. A limit also keeps
-        derivatives right in directions that it does not contain.
+        The error estimate sees only what changes, in the modes that the solution contains. A limit
+        also keeps derivatives right in other directions. The default follows how fast N responds
+        to u itself, which covers a solution that has come to rest.
         """
-        return jnp.full_like(grid.length, jnp.inf)
+        change = self.nonlinear(u_hat, grid) - self.nonlinear(0.99 * u_hat, grid)
+        limit = 2.5 * norm(to_real(0.01 * u_hat)) / norm(to_real(change))
+        return jnp.where(limit > 0, limit, jnp.inf).astype(grid.length.dtype)
 
     def drift(self, u_hat: Spectrum, grid: FourierGrid) -> tuple[Spectrum, Spectrum] | None:
         """An optional change of frame that allows longer steps, used when `dt` is `None`.
@@ -178,14 +182,14 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         drift = self.drift(u_hat, grid) if self.dt is None else None
         source = self.source(grid)
 
-        def nonlinear(y: Float[Array, "2 *modes"]) -> Float[Array, "2 *modes"]:
-            term = self.nonlinear(to_complex(y), grid)
-            if term.shape != y.shape[1:]:
+        def nonlinear(y: Spectrum) -> Spectrum:
+            term = self.nonlinear(y, grid)
+            if term.shape != y.shape:
                 raise ValueError(
-                    f"`nonlinear` returns shape {term.shape}, but the modes have {y.shape[1:]}. "
+                    f"`nonlinear` returns shape {term.shape}, but the modes have {y.shape}. "
                     "Transform a field back with `grid.to_spectral`."
                 )
-            return to_real(term if source is None else term + source).astype(y.dtype)
+            return (term if source is None else term + source).astype(y.dtype)
 
         solution, steps = integrate(
             self.linear(grid),

@@ -10,13 +10,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from diffrax import RESULTS
-from jaxtyping import Array, Float, Inexact
+from jaxtyping import Array, Complex, Float, Inexact
 
 from .. import trees
 from ..norms import nonzero, norm
 from ..status import Solution, Status, first_failure, require
-from .etdrk4 import ETDRK4
+from .etdrk4 import ETDRK4, to_complex, to_real
 
+Modes = Complex[Array, " *modes"]
 State = Float[Array, "2 *modes"]
 Time = Float[Array, ""]
 
@@ -118,10 +119,16 @@ class _FixedSteps(diffrax.AbstractStepSizeController):
         return True, t1, self._time(block + 1), False, block + 1, result
 
 
-class _Rejectable(diffrax.AbstractWrappedSolver):
-    """Keeps the NaN of a rejected step out of the gradient, where 0 * NaN would spread it."""
+class _Blocks(diffrax.AbstractWrappedSolver):
+    """Steps on complex modes, while Diffrax holds their two parts.
+
+    Attributes:
+        guard: Whether to keep the NaN of a rejected step out of the gradient, where 0 * NaN would
+            spread it.
+    """
 
     solver: ETDRK4
+    guard: bool = eqx.field(static=True)
 
     @property
     def term_structure(self):  # pyright: ignore
@@ -138,9 +145,15 @@ class _Rejectable(diffrax.AbstractWrappedSolver):
         return self.solver.func(*args)
 
     def step(self, terms, t0, t1, y0, args, solver_state, made_jump):
-        block = lambda y: self.solver.step(terms, t0, t1, y, args, None, made_jump)[:2]
-        arrays, rest = eqx.partition(eqx.filter_closure_convert(block, y0), eqx.is_array)
-        y1, error = _call_block(lambda arrays, y: eqx.combine(arrays, rest)(y), arrays, y0)  # pyright: ignore
+        def block(y: State) -> tuple[State, State]:
+            y1, error, *_ = self.solver.step(terms, t0, t1, to_complex(y), args, None, made_jump)
+            return to_real(y1), to_real(error)
+
+        if self.guard:
+            arrays, rest = eqx.partition(eqx.filter_closure_convert(block, y0), eqx.is_array)
+            y1, error = _call_block(lambda arrays, y: eqx.combine(arrays, rest)(y), arrays, y0)  # pyright: ignore
+        else:
+            y1, error = block(y0)
         return y1, error, {"y0": y0, "y1": y1}, None, RESULTS.successful
 
 
@@ -170,7 +183,7 @@ def fixed_step_count(time: float, dt: float) -> int:
 
 def integrate(
     linear: Inexact[Array, "..."],
-    nonlinear: Callable[[State], State],
+    nonlinear: Callable[[Modes], Modes],
     max_step: Callable[[State], Time],
     y0: State,
     *,
@@ -192,11 +205,14 @@ def integrate(
         substeps = max(n for n in range(1, 2 * BLOCK + 1) if steps % n == 0)
         blocks = steps // substeps
         controller = _FixedSteps(end, blocks)
-    solver = ETDRK4(linear, substeps)
+
+    def field(t: Time, y: State | Modes, args: None) -> State | Modes:
+        return nonlinear(y) if jnp.iscomplexobj(y) else to_real(nonlinear(to_complex(y)))
+
     reverse = diffrax.RecursiveCheckpointAdjoint(checkpoints)
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(lambda t, y, args: nonlinear(y)),
-        _Rejectable(solver) if dt is None and not forward_mode else solver,
+        diffrax.ODETerm(field),  # pyright: ignore
+        _Blocks(ETDRK4(linear, substeps), guard=dt is None and not forward_mode),
         jnp.zeros_like(end),
         end,
         None,

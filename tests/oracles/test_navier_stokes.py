@@ -44,7 +44,7 @@ def test_the_sign_of_the_advection():
     )
 
 
-@pytest.mark.parametrize("n", [32, 35])
+@pytest.mark.parametrize("n", [32, 35, 7])
 def test_a_fixed_step_is_the_scheme_of_exponax(n, dtype):
     w = 10 * vorticity(n, dtype)
     with lenient():

@@ -106,6 +106,18 @@ def test_a_rejected_step_that_overflows_leaves_the_gradient_alone():
     assert np.abs(pullback(np.ones(8, np.float32))).max() < 1e-3
 
 
+def test_the_derivative_of_a_solution_that_comes_to_rest():
+    # u' = 20 (1 - u^2) is at rest to the last digit by t = 0.5, and forgets its start.
+    class Relaxing(Explosive):
+        def nonlinear(self, u_hat, grid):
+            return grid.pointwise(lambda u: 20 * (1 - u * u), u_hat)
+
+    oracle, xs = Relaxing(8, length=1.0, time=3.0), np.float32([[0.5], [1], [2]]) * np.ones(8, "f")
+    ys, tangents = jax.vmap(oracle.jvp)(xs, np.ones_like(xs))
+    assert gap(ys, np.ones_like(xs)) < 1e-5
+    assert np.abs(tangents).max() < 1e-3
+
+
 def laplacian(u):
     padded = jnp.pad(u, 1)
     inner = (slice(1, -1),) * u.ndim
