@@ -10,9 +10,10 @@ import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, Key, PRNGKeyArray, PyTree
 
 from . import trees
+from .cores import count_workers, map_calls
 from .devices import Devices, as_mesh, count, gather, on_shards
 
 T = TypeVar("T")
@@ -84,14 +85,20 @@ def sample_keys(key: PRNGKeyArray, size: int) -> Key[Array, " batch"]:
 def default_chunk_size(xs: PyTree[Array]) -> int:
     """A chunk that stays in cache on a CPU, and fills an accelerator.
 
-    On a CPU it is the same for most batch sizes, so that they share one compilation.
+    On a CPU it is the same for most batch sizes, so that they share one compilation, and small
+    enough for a usual batch to reach several cores.
     """
     size = batch_size(xs, "xs")
     entries = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs))
     if jax.default_backend() != "cpu":
         return max(1, min(size, 2**20 // entries))
     fits = max(1, 2 ** round(math.log2(2**13 / entries)))
-    return 1 if size == 1 else min(fits, 16 if size <= 256 else 256)
+    return 1 if size == 1 else min(fits, 8 if size <= 256 else 256)
+
+
+def chunks_at_once(mesh: Mesh | None) -> int:
+    """The most chunks that `map_samples` runs side by side."""
+    return count_workers() if mesh is None else mesh.size
 
 
 def map_samples(
@@ -104,7 +111,7 @@ def map_samples(
 ) -> T:
     """Computes `fn(shared, x, *rest)` for each sample.
 
-    Each device takes one chunk at a time. The last is padded with NaN, which every oracle skips.
+    Each device, or each core, takes a chunk. The last is padded with NaN, which every oracle skips.
     """
     size = batch_size(xs, "xs")
     if chunk_size is not None and chunk_size < 1:
@@ -115,13 +122,17 @@ def map_samples(
     chunk = chunk_size or max(default_chunk_size(xs), min(fewest, size))
     fit = share if traced else 1 << (share - 1).bit_length()
     chunk = count(mesh) * (min(chunk, fit) if traced or (mesh and not chunk_size) else chunk)
-    chunks = _split((xs, rest), chunk)
+    rows = np.arange(-(-size // chunk) * chunk, dtype=np.int32).reshape(-1, chunk)
     if traced:
-        results = jax.lax.map(lambda part: _map_chunk(fn, shared, part, mesh), chunks)
-        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], results)
-    select = lambda index: _select(chunks, np.int32(index))
-    parts = [_map_chunk(fn, shared, select(i), mesh) for i in range(-(-size // chunk))]
-    return jax.device_put(trees.take(trees.concatenate(gather(parts, mesh)), slice(size)))
+        each = lambda rows: _map_chunk(fn, shared, _select((xs, rest), rows), mesh)
+        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], jax.lax.map(each, rows))
+    batch = jax.tree.map(jnp.asarray, (xs, rest))
+    arguments = lambda index: (fn, shared, _select(batch, rows[index]), mesh)
+    if mesh is None:
+        parts = map_calls(_map_chunk, arguments, len(rows))
+    else:
+        parts = [gather(_map_chunk(*arguments(index)), mesh) for index in range(len(rows))]
+    return jax.device_put(trees.take(trees.concatenate(parts), slice(size)))
 
 
 def _prepare(shared: Any, xs: PyTree[Array]) -> int:
@@ -131,15 +142,11 @@ def _prepare(shared: Any, xs: PyTree[Array]) -> int:
     return max((node.prepare(xs) for node in nodes), default=1)
 
 
-_select = jax.jit(trees.take)
-
-
-@eqx.filter_jit
-def _split(batch: tuple[PyTree, PyTree], chunk: int) -> tuple[PyTree, PyTree]:
+@jax.jit
+def _select(batch: tuple[PyTree, PyTree], rows: Int[ArrayLike, " chunk"]) -> tuple[PyTree, PyTree]:
     size = batch_size(batch[0], "xs")
-    index = np.arange(-(-size // chunk) * chunk).reshape(-1, chunk)
-    xs, rest = trees.take(batch, np.minimum(index, size - 1))
-    return jax.vmap(jax.vmap(trees.nan_unless))(index < size, xs), rest
+    xs, rest = trees.take(batch, jnp.minimum(rows, size - 1))
+    return jax.vmap(trees.nan_unless)(jnp.less(rows, size), xs), rest
 
 
 @eqx.filter_jit

@@ -34,7 +34,7 @@ def label(
     Args:
         oracle: The solver.
         xs: Inputs, with the batch on the leading axis.
-        chunk_size: How many samples to solve at once. Memory follows this, not the batch.
+        chunk_size: Samples that one core or device takes at once. Memory follows this.
         devices: To share the samples between, such as `jax.devices()`.
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")

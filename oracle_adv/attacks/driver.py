@@ -61,7 +61,7 @@ def attack(
         output_scale: Divides F - G, for outputs of mixed units. Shaped like one output.
         history: Whether to record the path of the search. If the objective calls no solver, this
             costs one solve a step afterwards, outside `max_solves`.
-        chunk_size: How many samples to search at once. Memory follows this, not the batch.
+        chunk_size: Samples that one core or device takes at once. Memory follows this.
         devices: To share the samples between, such as `jax.devices()`.
     """
     xs = as_batch(xs, "xs")

@@ -13,7 +13,7 @@ from ..attacks.constraints import AbstractConstraint, sample_radii
 from ..attacks.driver import attack
 from ..attacks.result import AttackResult
 from ..attacks.verify import verify
-from ..batching import batch_size, default_chunk_size, sample_keys
+from ..batching import batch_size, chunks_at_once, default_chunk_size, sample_keys
 from ..devices import count
 from ..error import ErrorOperator
 from ..labels import Labelled, describe_failures, label
@@ -185,7 +185,9 @@ class Stages:
         )
         self.chunk = min(self.chunk, size)
 
-        rows, width = self.candidates[:size], self.chunk * count(allowance.mesh)
+        # The clock is read between pieces, and cores may have to take their chunks in turn.
+        side_by_side = count if math.isfinite(allowance.max_seconds) else chunks_at_once
+        rows, width = self.candidates[:size], self.chunk * side_by_side(allowance.mesh)
         self.pieces, parts, times = [], {name: [] for name in self.models}, []
         for piece in np.split(rows, range(width, size, width)):
             if (

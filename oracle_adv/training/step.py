@@ -166,18 +166,10 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
     if trainer.source.keeps_label and seeds.clean is None:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
     error = ErrorOperator(model, trainer.oracle)  # pyright: ignore
-    # One program for all chunks saves dispatch, but would make devices wait for each other.
-    return (_draw_all_at_once if trainer.devices is None else _draw_all)(trainer, error, seeds)
-
-
-def _draw_all(trainer: Trainer, error: ErrorOperator, seeds: Seeds) -> Draw:
     rest = (seeds.radii, seeds.memory, seeds.keys, seeds.clean)
     return map_samples(
         _draw, (trainer, error), seeds.inputs, *rest, chunk_size=None, devices=trainer.devices
     )
-
-
-_draw_all_at_once = eqx.filter_jit(_draw_all)
 
 
 def _draw(
