@@ -17,6 +17,17 @@ def gelu(x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
+def _pinned(weight: Float[Array, "*modes in out"]) -> Float[Array, "*modes in out"]:
+    """The weight itself. XLA may not fold the transpose of its gradient into a slower product."""
+    return jax.lax.optimization_barrier(weight.mT).mT
+
+
+def _per_sample(matrix: np.ndarray, v: Array) -> Array:
+    """The matrix itself. Under `vmap` each sample has its own, so the batch is not transposed."""
+    matrix = matrix.astype(v.dtype)
+    return jnp.where(v[(0,) * v.ndim] > 0, matrix, matrix)
+
+
 class Pointwise(eqx.Module):
     """One affine map of the channels, applied at every point."""
 
@@ -31,7 +42,7 @@ class Pointwise(eqx.Module):
 
     def __call__(self, v: Float[Array, "*grid in"]) -> Float[Array, "*grid out"]:
         bias = jnp.expand_dims(self.bias.astype(v.dtype), range(v.ndim - 1))
-        return jnp.tensordot(v, self.weight.astype(v.dtype), 1, precision=_FULL) + bias
+        return jnp.tensordot(v, _pinned(self.weight.astype(v.dtype)), 1, precision=_FULL) + bias
 
 
 class SpectralConvolution(eqx.Module):
@@ -67,14 +78,15 @@ class SpectralConvolution(eqx.Module):
         synthesis = (analysis * count[:, None]).transpose(2, 0, 1)
 
         # Axes of z: the real or imaginary part, the grid axes, the channel.
-        z = jnp.tensordot(analysis.astype(v.dtype), v, 1, precision=_FULL)
+        z = jnp.tensordot(_per_sample(analysis, v), v, 1, precision=_FULL)
         for axis, rotation in rotations.items():
             z = _transform_axis(rotation, z, axis + 1)
-        a, b = (jnp.einsum("p...i,...io->p...o", z, w, precision=_FULL) for w in (real, imag))
+        mix = lambda weight: jnp.einsum("p...i,...io->p...o", z, _pinned(weight), precision=_FULL)
+        a, b = mix(real), mix(imag)
         z = jnp.stack([a[0] - b[1], a[1] + b[0]])
         for axis, rotation in rotations.items():
             z = _transform_axis(rotation.transpose(2, 3, 0, 1), z, axis + 1)
-        return jnp.tensordot(synthesis.astype(v.dtype), z, 2, precision=_FULL)
+        return jnp.tensordot(_per_sample(synthesis, v), z, 2, precision=_FULL)
 
 
 def _rotations(n: int, modes: np.ndarray) -> Float[np.ndarray, "2 modes 2 points"]:
