@@ -76,7 +76,7 @@ class Darcy(AbstractJaxOracle):
         num_points: Points on each axis, the boundary included.
         source: A number, or a field on the grid whose boundary values are not used.
         tolerance: The relative error to stay within. The default is 1e-5 in float32 and 1e-12 in
-            float64.
+            float64. Beyond a contrast of 1e6, float32's rounding is larger: 2e-4 at 1e10.
         max_steps: The most iterations in one solve.
     """
 
@@ -128,7 +128,7 @@ class Darcy(AbstractJaxOracle):
         a = a / scale
         tolerance = self.tolerance or (1e-5 if jnp.finfo(x.dtype).bits <= 32 else 1e-12)
         # At a high contrast convergence is slow, and the error is many updates' worth.
-        tolerance *= jnp.clip(2 / jnp.sqrt(jax.lax.stop_gradient(a.max())), 0.05, 1)
+        tolerance *= jnp.clip(2 / jnp.sqrt(jax.lax.stop_gradient(a.max())), 0.01, 1)
         operator = lambda u: _diffusion(a, jnp.pad(u, 1))
         u = solve_definite(operator, source, _inverse_laplacian, tolerance, self.max_steps)
         status = first_failure(

@@ -4,13 +4,14 @@ Derivatives come from `jax.lax.custom_linear_solve`. Lineax's own rule raises wh
 adjoint solve fails, so that one bad sample would abort its batch.
 """
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import lineax as lx
-import optimistix as optx
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .. import trees
 from ..norms import nonzero, norm
@@ -30,7 +31,8 @@ def inverse(matvec: Linear, like: Array, solver: lx.AbstractLinearSolver | None)
             matvec, b, tol=tolerance, maxiter=20_000
         )[0]
     else:
-        solver, operator = solver or lx.LU(), _operator(matvec, like)
+        solver = solver or lx.LU()
+        operator = lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct(like.shape, like.dtype))
         state = solver.init(operator, {})
         solve = lambda b: lx.linear_solve(operator, b, solver, state=state, throw=False).value
 
@@ -55,36 +57,47 @@ def solve_linear(matvec: Linear, b: Array, solver: lx.AbstractLinearSolver | Non
     return jax.lax.custom_linear_solve(matvec, b, solve, solve)
 
 
+class _Iterate(NamedTuple):
+    y: Array
+    residual: Array
+    direction: Array
+    energy: Float[Array, ""]  # residual . preconditioner(residual), one step earlier
+    settled: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
 def solve_definite(
     matvec: Linear, b: Array, preconditioner: Linear, tolerance: ArrayLike, max_steps: int
 ) -> Array:
     """`solve_linear` by preconditioned conjugate gradients, for a positive definite problem.
 
     It stops when the last update is below `tolerance` relative to the solution, and the residual
-    is below `_RESIDUAL_SLACK` times that relative to b.
+    is below `_RESIDUAL_SLACK` times that relative to b. Lineax's CG has one absolute tolerance for
+    both, and takes half as long again, partly on a preconditioning that it never uses.
     """
+    dot = lambda u, v: jnp.sum(u * v)
+    length = lambda v: jnp.sqrt(dot(v, v))
+
+    def step(matvec: Linear, old: _Iterate) -> _Iterate:
+        z = preconditioner(old.residual)
+        energy = dot(old.residual, z)
+        direction = z + energy / old.energy * old.direction
+        image = matvec(direction)
+        alpha = energy / nonzero(dot(direction, image))
+        y, residual = old.y + alpha * direction, old.residual - alpha * image
+        # NaN counts as settled, and has spread to y.
+        moving = jnp.abs(alpha) * length(direction) > tolerance * length(y)
+        settled = ~moving & ~(length(residual) > tolerance * _RESIDUAL_SLACK)
+        return _Iterate(y, residual, direction, energy, settled, old.steps + 1)
 
     def solve(matvec: Linear, b: Array) -> Array:
-        # One step of steepest descent gives the size of the solution. Lineax has one `atol` for
-        # the update and the residual, so scale the problem until that suits both.
-        z = preconditioner(b)
-        length = nonzero(jnp.sum(b * z)) / nonzero(jnp.sum(z * matvec(z)))
-        unit = nonzero(norm(length * z)) / _RESIDUAL_SLACK
-        # Lineax takes a small p.Ap / r.z for a breakdown, by a bound that grows with the number
-        # of unknowns. Scaling the preconditioner raises that ratio and changes no iterate.
-        gain = 1e3 * b.size * length / unit
-        tag = lx.positive_semidefinite_tag
-        options = {
-            "preconditioner": _operator(lambda r: gain * preconditioner(r), b, tag),
-            "y0": length / unit * z,
-        }
-        solver = lx.CG(0, tolerance * _RESIDUAL_SLACK, optx.two_norm, None, max_steps)  # pyright: ignore
-        operator = _operator(lambda y: unit * matvec(y), b, tag)
-        solution = lx.linear_solve(operator, b, solver, options=options, throw=False)
-        # NaN in the problem reads as success to Lineax, but it has already spread through `unit`.
-        return trees.nan_unless(solution.result == lx.RESULTS.successful, solution.value * unit)
+        zeros = jnp.zeros_like(b)
+        start = _Iterate(zeros, b, zeros, jnp.ones((), b.dtype), jnp.array(False), jnp.int32(0))
+        going = lambda now: ~now.settled & (now.steps < max_steps)
+        last = jax.lax.while_loop(going, functools.partial(step, matvec), start)
+        return trees.nan_unless(last.settled, last.y)
 
-    scaled = lambda matvec, b: _at_unit_size(lambda b: solve(matvec, b), b)
+    scaled = lambda matvec, b: _at_unit_size(functools.partial(solve, matvec), b)
     return jax.lax.custom_linear_solve(matvec, b, scaled, symmetric=True)
 
 
@@ -92,7 +105,3 @@ def _at_unit_size(solve: Linear, b: Array) -> Array:
     """Makes absolute tolerances relative: a cotangent can have any size."""
     size = norm(b)
     return jnp.where(size == 0, 0, size * solve(b / nonzero(size)))
-
-
-def _operator(fn: Linear, like: Array, *tags: object) -> lx.AbstractLinearOperator:
-    return lx.FunctionLinearOperator(fn, jax.ShapeDtypeStruct(like.shape, like.dtype), tags)
