@@ -1,7 +1,7 @@
 """Times every feature through the interface that users call, beside its peer where it has one.
 
     python benchmarks/features.py [oracles] [fno] [attacks] [metrics] [training] [bridges] [files]
-                                  [cold] [checkpoints] [--devices N]
+                                  [cold] [checkpoints] [limits] [--devices N]
 
 Each part runs in a process of its own. Times are medians of interleaved calls. "First" is what the
 first call adds, which is mostly compilation. "Peak" is how far the process's memory rose in a call.
@@ -11,6 +11,7 @@ It runs on whichever device JAX picks; a PyTorch peer uses CUDA if there is any.
 import argparse
 import dataclasses
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,13 +22,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from gradients import exponax_burgers, exponax_flow, plain_cg
-from timing import peak_mebibytes, print_header, print_row, race
+from timing import peak_mebibytes, print_header, print_row, race, seconds
 
 import oracle_adv as oa
 
-KEY = np.array(
-    [0, 2028], np.uint32
-)  # A raw key, so that JAX starts only after `--devices` is read.
+# A raw key, so that JAX starts only after `--devices` is read.
+KEY = np.array([0, 2028], np.uint32)
 COLUMNS = ("Work", "ms", "First, s", "Peak, MiB", "Peer", "Peer's time over ours")
 DEVICES = None
 
@@ -248,6 +248,8 @@ def files():
 
 
 def cold():
+    """Each command runs twice. The second run finds its programs in JAX's cache on disk."""
+
     def command(*words):
         return functools.partial(
             subprocess.run, [sys.executable, *words], check=True, capture_output=True
@@ -265,10 +267,13 @@ def cold():
             "train --epochs 5": ("train", "--model", model, "--epochs", "5", *shared, folder),
             "audit": ("audit", "--model", model, *shared, folder),
         }.items():
-            first, _ = race({"ours": cli(*words)}, rounds=0)
-            print_row(
-                f"`oracle-adv {title}`, 16 samples", f"{1e3 * first['ours']:.3g}", "", "", "", ""
-            )
+            cache = {
+                "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache-{words[0]}",
+                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            }
+            for run in ("first run", "second run"):
+                taken = seconds(functools.partial(cli(*words), env=os.environ | cache))
+                print_row(f"`oracle-adv {title}`, {run}", f"{1e3 * taken:.0f}", "", "", "", "")
 
 
 def checkpoints():
@@ -283,9 +288,21 @@ def checkpoints():
         print_row(title, f"{1e3 * times['ours']:.3g}", "", f"{memory:.1f}", "", "")
 
 
+def limits():
+    """Memory against the data set and the chunk, and the time to refuse a hopeless input."""
+    model, oracle = oa.FNO(1, 16, 32, mlp=True, key=KEY), oa.Burgers(256, viscosity=4e-3)
+    for batch, chunk in ((256, 8), (2560, 8), (256, 128)):
+        options = {"key": KEY, "steps": 2, "chunk_size": chunk, "devices": DEVICES}
+        run = functools.partial(oa.attack, model, oracle, fields((256,), batch), BALL, **options)
+        report(f"Attack of 2 steps, batch {batch} in chunks of {chunk}", run, rounds=1)
+    refuse = functools.partial(oa.label, oracle, 1e7 * fields((256,), 1))
+    assert refuse().status[0] == oa.Status.MAX_STEPS
+    report("Refusing an input that needs 1e9 steps", refuse)
+
+
 PARTS = {
     fn.__name__: fn
-    for fn in (oracles, fno, attacks, metrics, training, bridges, files, cold, checkpoints)
+    for fn in (oracles, fno, attacks, metrics, training, bridges, files, cold, checkpoints, limits)
 }
 
 if __name__ == "__main__":

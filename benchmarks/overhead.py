@@ -2,16 +2,20 @@
 
     python benchmarks/overhead.py
 
-The bare loops make the same calls in the same chunks, with no constraint, status or bookkeeping.
+The bare loops make the same calls in the same chunks and on the same cores, with no constraint,
+status or bookkeeping.
 """
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from timing import print_header, print_row, race
 
 import oracle_adv as oa
+from oracle_adv import trees
 from oracle_adv.batching import default_chunk_size
+from oracle_adv.cores import map_calls
 
 KEY = jax.random.key(2027)
 
@@ -27,7 +31,11 @@ def measure(title, problem, count, steps):
         model_input, target = oracle.split(x, oracle(x))
         return jnp.sum((model(model_input) - target) ** 2)
 
-    @jax.jit
+    def in_chunks(program, xs):
+        parts = jax.device_get(xs).reshape(-1, chunk, *xs.shape[1:])
+        return trees.concatenate(map_calls(program, lambda i: (model, parts[i]), len(parts)))
+
+    @eqx.filter_jit
     def bare_attack(model, xs):
         step = lambda _, x: x + 1e-12 * jax.grad(loss)(x, model)
         return jax.vmap(lambda x: jax.lax.fori_loop(0, steps, step, x))(xs)
@@ -35,38 +43,40 @@ def measure(title, problem, count, steps):
     first, times = race(
         {
             "ours": lambda: oa.attack(model, oracle, xs, small, key=KEY, steps=steps),
-            "bare": lambda: [bare_attack(model, xs[i : i + chunk]) for i in range(0, count, chunk)],
+            "bare": lambda: in_chunks(bare_attack, xs),
         },
-        rounds=3,
+        rounds=7,
     )
     report(f"{title}, attack", first, times)
 
+    count = 128  # What `train` draws in one step.
+    xs = problem.sample(KEY, count)
     optimiser, size = optax.adamw(1e-9), problem.batch_size
     trainer = oa.Trainer(optimiser, oracle, small, batch_size=size)
     state, radii = trainer.init(model), jnp.full(count, small.radius, xs.dtype)
     seeds = oa.Seeds(xs, radii, trainer.init_memory(xs, radii), jax.random.split(KEY, count))
 
+    @eqx.filter_jit
+    def bare_draw(model, xs):
+        def with_pair(x):
+            pair = oracle.split(x, oracle(x))
+            return jnp.sum((model(pair[0]) - pair[1]) ** 2), pair
+
+        return jax.vmap(jax.grad(with_pair, has_aux=True))(xs)
+
     @jax.jit
-    def bare_training(model, xs):
-        def draw(x):
-            def with_pair(x):
-                pair = oracle.split(x, oracle(x))
-                return jnp.sum((model(pair[0]) - pair[1]) ** 2), pair
-
-            return jax.grad(with_pair, has_aux=True)(x)
-
+    def bare_updates(model, pairs):
         def update(carry, pair):
             loss = lambda model: jnp.mean((jax.vmap(model)(pair[0]) - pair[1]) ** 2)
             updates, state = optimiser.update(jax.grad(loss)(carry[0]), carry[1], carry[0])
             return (optax.apply_updates(carry[0], updates), state), None
 
-        gradients, pairs = jax.lax.map(draw, xs, batch_size=chunk)
         pairs = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), pairs)
-        return gradients, jax.lax.scan(update, (model, optimiser.init(model)), pairs)
+        return jax.lax.scan(update, (model, optimiser.init(model)), pairs)
 
     contenders = {
         "ours": lambda: oa.train_step(trainer, state, seeds),
-        "bare": lambda: bare_training(model, xs),
+        "bare": lambda: bare_updates(model, in_chunks(bare_draw, xs)[1]),
     }
     report(f"{title}, train_step", *race(contenders, rounds=9))
 
@@ -82,4 +92,4 @@ if __name__ == "__main__":
     measure("Burgers 256", oa.burgers_problem(), count=32, steps=20)
     measure("Burgers 1024", oa.burgers_problem("paper"), count=16, steps=20)
     measure("Darcy 33", oa.darcy_problem(), count=32, steps=20)
-    measure("Navier-Stokes 32", oa.navier_stokes_problem(), count=8, steps=20)
+    measure("Navier-Stokes 32", oa.navier_stokes_problem(), count=16, steps=20)
