@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
@@ -76,7 +77,9 @@ class Adaptive(AbstractRule):
             noise = jax.random.normal(jax.random.fold_in(key, 1), g.shape, g.dtype)
             g = jnp.where(cornered, noise, climb.trend * jnp.exp(0.3 * noise))
             opposite = -best.top.gradient
-        start = jnp.where(state.restarts == 0, opposite, region.random_direction(key))
+        wanted = eqxi.unvmap_any(restart & (state.restarts > 0))  # Few steps need the draw.
+        random = jax.lax.cond(wanted, lambda: region.random_direction(key), lambda: opposite)
+        start = jnp.where(state.restarts == 0, opposite, random)
         z = jnp.where(restart, region.origin, climb.top.z)
         size = jnp.where(restart, region.radius, climb.size)
         z = region.improve(z, jnp.where(restart, start, g), size)

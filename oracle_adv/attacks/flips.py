@@ -93,12 +93,15 @@ def _largest(scores: Vector, count: Scalar) -> Vector:
     bits = jax.lax.bitcast_convert_type(jnp.where(scores > 0, scores, 0), integer)
     count = jnp.floor(count).astype(jnp.int32)
 
-    def refine(cut: Array, bit: Array) -> tuple[Array, None]:
-        enough = jnp.sum(bits >= (cut | bit), dtype=jnp.int32) >= count
-        return jnp.where(enough, cut | bit, cut), None
+    def refine(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        cut, bit, reached = carry
+        left = jnp.sum(bits >= (cut | bit), dtype=jnp.int32)
+        cut, reached = trees.where(left >= count, (cut | bit, left), (cut, reached))
+        return cut, bit >> 1, reached
 
-    places = 2 ** np.arange(8 * integer.itemsize - 1, dtype=integer)[::-1]
-    cut, _ = jax.lax.scan(refine, jnp.zeros((), integer), jnp.asarray(places))
+    top = jnp.asarray(1 << (8 * integer.itemsize - 2), integer)
+    start = (jnp.zeros_like(top), top, jnp.sum(bits > 0, dtype=jnp.int32))
+    cut, *_ = jax.lax.while_loop(lambda carry: (carry[1] > 0) & (carry[2] > count), refine, start)
     above, tied = bits > cut, (bits == cut) & (bits > 0)
     room = count - jnp.sum(above, dtype=jnp.int32)
     return (above | (tied & (jnp.cumsum(tied, dtype=jnp.int32) <= room))).astype(scores.dtype)
