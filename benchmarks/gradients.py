@@ -2,10 +2,12 @@
 
     python benchmarks/gradients.py [burgers] [darcy] [navier-stokes]
 
-Errors are the largest over the batch, relative to a converged float64 solve.
+Errors are the largest over the first 50 samples, relative to a converged float64 solve. On an
+accelerator the batches are larger.
 """
 
 import dataclasses
+import itertools
 import sys
 
 import exponax
@@ -17,12 +19,17 @@ from timing import print_header, print_row, race, seconds
 import oracle_adv as oa
 
 SEED = 2027
+CHECKED = 50
+
+
+def batches(on_cpu, on_accelerator):
+    return on_cpu if jax.default_backend() == "cpu" else on_accelerator
 
 
 def compare(title, xs, solvers, reference, rounds):
     """The first solver is ours. Each is compiled ahead, so that no long solve is wasted."""
     with jax.enable_x64():
-        exact = np.stack([reference(np.asarray(x, np.float64)) for x in xs])
+        exact = np.stack([reference(np.asarray(x, np.float64)) for x in xs[:CHECKED]])
     gradients, notes = {}, {}
     for name, solve in solvers.items():
 
@@ -44,8 +51,8 @@ def compare(title, xs, solvers, reference, rounds):
 
     _, times = race({name: lambda name=name: run(name) for name in solvers}, rounds)
     for name, time in times.items():
-        norms = lambda a: np.linalg.norm(np.reshape(a, (len(xs), -1)), axis=1)
-        error = np.max(norms(np.asarray(outputs[name][0]) - exact) / norms(exact))
+        norms = lambda a: np.linalg.norm(np.reshape(a, (len(exact), -1)), axis=1)
+        error = np.max(norms(np.asarray(outputs[name][0][:CHECKED]) - exact) / norms(exact))
         ratio = time / times["oracle_adv"]
         print_row(title, name, f"{1e3 * time:.1f}", f"{ratio:.1f}", f"{error:.0e}", *notes[name])
 
@@ -89,13 +96,13 @@ def burgers():
         "paper's set-up": exponax_burgers(1024, 1000, conservative=False),
         "tuned Exponax": exponax_burgers(1024, 300, conservative=True),
     }
-    for batch in (1, 8, 50):
+    for batch in batches((1, 8, 50), (1, 50, 1350)):
         xs = problem.sample(jax.random.key(SEED), batch)
         compare(f"Burgers 1024, batch {batch}", xs, solvers, oa.Burgers(dt=2.5e-4), rounds=7)
 
 
 def darcy():
-    for points, batch in ((85, 1), (85, 20), (211, 1), (211, 20)):
+    for points, batch in itertools.product((85, 211), batches((1, 20), (20, 448))):
         oracle = oa.Darcy(points)
 
         def sample(key, oracle=oracle):
@@ -115,8 +122,9 @@ def navier_stokes():
         "paper's set-up": exponax_flow(256, 0.005, 19),
         "tuned Exponax": exponax_flow(256, 0.01, 19),
     }
-    xs = problem.sample(jax.random.key(SEED), 1)
-    compare("Navier-Stokes 256, batch 1", xs, solvers, oa.NavierStokes(dt=0.005), rounds=3)
+    for batch in batches((1,), (1, 16)):
+        xs, title = problem.sample(jax.random.key(SEED), batch), f"Navier-Stokes 256, batch {batch}"
+        compare(title, xs, solvers, oa.NavierStokes(dt=0.005), rounds=3)
 
 
 if __name__ == "__main__":

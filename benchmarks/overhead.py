@@ -92,4 +92,5 @@ if __name__ == "__main__":
     measure("Burgers 256", oa.burgers_problem(), count=32, steps=20)
     measure("Burgers 1024", oa.burgers_problem("paper"), count=16, steps=20)
     measure("Darcy 33", oa.darcy_problem(), count=32, steps=20)
+    measure("Darcy 85", oa.darcy_problem("paper"), count=8, steps=20)
     measure("Navier-Stokes 32", oa.navier_stokes_problem(), count=16, steps=20)

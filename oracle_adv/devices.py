@@ -81,7 +81,11 @@ def replicate(tree: T, mesh: Mesh | None) -> T:
         return tree
     arrays, rest = eqx.partition(tree, eqx.is_array)
     everywhere = NamedSharding(mesh, PartitionSpec())
-    return eqx.combine(jax.jit(lambda a: a, out_shardings=everywhere)(arrays), rest)
+    return eqx.combine(jax.jit(_identity, out_shardings=everywhere)(arrays), rest)
+
+
+def _identity(tree: T) -> T:
+    return tree
 
 
 def gather(tree: T, mesh: Mesh | None) -> T:

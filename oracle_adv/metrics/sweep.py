@@ -1,6 +1,7 @@
 """Attacks over a range of budgets."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,14 +82,17 @@ def budget_sweep(
         for radius in radii
     ]
     if options.get("objective") is None and options.get("rule") is None:
-        for i in range(1, len(results)):
-            results[i] = keep_larger(results[i], results[i - 1])
+        results = never_falling(results)
     return BudgetSweep(tuple(radii), tuple(results))
 
 
-@eqx.filter_jit
-def keep_larger(result: AttackResult, earlier: AttackResult) -> AttackResult:
+def never_falling(results: Sequence[AttackResult]) -> list[AttackResult]:
     """Takes each sample from a smaller budget's attack where that found a larger error."""
+    return list(itertools.accumulate(results, _keep_larger))
+
+
+@eqx.filter_jit
+def _keep_larger(earlier: AttackResult, result: AttackResult) -> AttackResult:
     larger = earlier.ok & result.ok & (earlier.error > result.error)
     best = jax.vmap(trees.where)(larger, earlier, result)
     return trees.replace(best, num_solves=result.num_solves, num_rejected=result.num_rejected)

@@ -23,7 +23,7 @@ from ..metrics.local import jacobian_error
 from ..metrics.operator_norm import spectral_norm
 from ..metrics.suites import suite_error
 from ..metrics.svd import Lanczos
-from ..metrics.sweep import BudgetSweep, keep_larger
+from ..metrics.sweep import BudgetSweep, never_falling
 from ..oracles.base import AbstractOracle
 from ..oracles.diagnosis import OracleCheck, check_oracle
 from ..oracles.function import FunctionOracle
@@ -243,10 +243,8 @@ class Stages:
                     parts = [self._attack(model, piece, share, stage) for piece in self.pieces]
                     self.results[name][share] = self._join(parts)
         for name, by_share in self.results.items():
-            shares, results = sorted(by_share), []
-            for share in shares:
-                result = keep_larger(by_share[share], results[-1]) if results else by_share[share]
-                results.append(jax.device_get(result))
+            shares = sorted(by_share)
+            results = jax.device_get(never_falling([by_share[share] for share in shares]))
             self.found[name]["sweep"] = BudgetSweep(tuple(map(scaled, shares)), tuple(results))
 
     def measure_locally(self) -> None:
