@@ -13,8 +13,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Int, Key, PRNGKeyArray, PyTree
 
 from . import trees
-from .cores import count_workers, map_calls
+from .cores import map_calls
 from .devices import Devices, as_mesh, count, gather, on_shards
+from .oracles.host import calls_host
 
 T = TypeVar("T")
 
@@ -82,23 +83,19 @@ def sample_keys(key: PRNGKeyArray, size: int) -> Key[Array, " batch"]:
     return key
 
 
-def default_chunk_size(xs: PyTree[Array]) -> int:
+def default_chunk_size(xs: PyTree[Array], shared: Any = None) -> int:
     """A chunk that stays in cache on a CPU, and fills an accelerator.
 
-    On a CPU it is the same for most batch sizes, so that they share one compilation, and small
-    enough for a usual batch to reach several cores.
+    On a CPU it is the same for most batch sizes, so that they share one compilation. It is small
+    enough for a usual batch to reach several cores, unless host code in `shared` must take turns.
     """
     size = batch_size(xs, "xs")
     entries = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs))
     if jax.default_backend() != "cpu":
         return max(1, min(size, 2**20 // entries))
     fits = max(1, 2 ** round(math.log2(2**13 / entries)))
-    return 1 if size == 1 else min(fits, 8 if size <= 256 else 256)
-
-
-def chunks_at_once(mesh: Mesh | None) -> int:
-    """The most chunks that `map_samples` runs side by side."""
-    return count_workers() if mesh is None else mesh.size
+    usual = 16 if calls_host(shared) else 8
+    return 1 if size == 1 else min(fits, usual if size <= 256 else 256)
 
 
 def map_samples(
@@ -108,20 +105,26 @@ def map_samples(
     *rest: PyTree,
     chunk_size: int | None,
     devices: Devices = None,
+    fixed_size: bool = False,
 ) -> T:
     """Computes `fn(shared, x, *rest)` for each sample.
 
     Each device, or each core, takes a chunk. The last is padded with NaN, which every oracle skips.
+    If every call will have this `fixed_size` of batch, a chunk is no larger than it needs to be.
     """
     size = batch_size(xs, "xs")
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"`chunk_size` must be at least 1, but is {chunk_size}.")
-    traced = trees.is_traced((shared, xs, rest))
+    # Under `jit` even arithmetic on a constant is traced, whatever the arguments are.
+    traced = trees.is_traced((shared, xs, rest, jnp.negative(0)))
     mesh, fewest = as_mesh(devices), _prepare(shared, xs)
     share = -(-size // count(mesh))
-    chunk = chunk_size or max(default_chunk_size(xs), min(fewest, size))
-    fit = share if traced else 1 << (share - 1).bit_length()
-    chunk = count(mesh) * (min(chunk, fit) if traced or (mesh and not chunk_size) else chunk)
+    chunk = chunk_size or max(default_chunk_size(xs, shared), min(fewest, size))
+    if traced or fixed_size:
+        chunk = min(chunk, share)
+    elif mesh and not chunk_size:
+        chunk = min(chunk, 1 << (share - 1).bit_length())
+    chunk *= count(mesh)
     rows = np.arange(-(-size // chunk) * chunk, dtype=np.int32).reshape(-1, chunk)
     if traced:
         each = lambda rows: _map_chunk(fn, shared, _select((xs, rest), rows), mesh)

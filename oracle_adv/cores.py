@@ -17,8 +17,9 @@ _SIDE_BY_SIDE: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def count_workers() -> int:
-    """The cores that this process may use, or one where JAX does not compile for them."""
-    if jax.default_backend() != "cpu" or jax.config.jax_disable_jit:  # pyright: ignore
+    """The cores that this process may use, or one on an accelerator and while debugging."""
+    debugging = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+    if jax.default_backend() != "cpu" or any(getattr(jax.config, name) for name in debugging):
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

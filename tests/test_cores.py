@@ -78,3 +78,15 @@ def test_without_jit_a_users_function_can_be_stepped_through(pools):
         np.testing.assert_array_equal(oa.label(oracle, XS, chunk_size=4).labels, 2 * XS)
     assert calls.count(threading.get_ident()) >= 3
     assert not pools
+
+
+def test_debug_nans_still_raises(pools):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        oa.label(oa.FunctionOracle(lambda x: jnp.log(x - 0.5)), XS[:8], chunk_size=4)
+
+
+def test_a_batch_that_jit_closes_over(pools):
+    for xs in (XS[:3], XS):
+        labels = jax.jit(lambda xs=xs: oa.label(oa.FunctionOracle(jnp.sin), xs).labels)()
+        np.testing.assert_allclose(labels, np.sin(xs), rtol=1e-6)
+    assert not pools

@@ -147,7 +147,7 @@ def singular_triplets(
     fn = Differentiated(model, oracle, of, (input_scale, output_scale), directions)
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
-    chunk_size = max(1, default_chunk_size(xs) // k) if chunk_size is None else chunk_size
+    chunk_size = max(1, default_chunk_size(xs, fn) // k) if chunk_size is None else chunk_size
     return map_samples(_triplets, (fn, method, k), xs, keys, chunk_size=chunk_size, devices=devices)
 
 

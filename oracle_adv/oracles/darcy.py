@@ -64,19 +64,24 @@ def _inverse_laplacian(f: Interior) -> Interior:
     return unfold(*(unfold(*row, axis=1) for row in parts), axis=0)
 
 
+def _most_contrast(a: Field) -> float:
+    """1e8 in float32. Rounding leaves an error of about eps sqrt(contrast) / 8."""
+    return (1.2e-3 / float(jnp.finfo(a.dtype).eps)) ** 2
+
+
 class Darcy(AbstractJaxOracle):
     """-div(a grad u) = source on the unit square, with u = 0 on its boundary: from a to u.
 
     The stencil has five points, with arithmetic means of a on the faces. Conjugate gradients
     solve it, preconditioned by the constant-coefficient problem, so the iterations depend on the
     contrast of a and not on the grid. Derivatives are implicit, in both modes. A coefficient that
-    is not positive everywhere gets the status `INVALID_INPUT`.
+    is not positive everywhere, or whose contrast is beyond its dtype, gets `INVALID_INPUT`.
 
     Attributes:
         num_points: Points on each axis, the boundary included.
         source: A number, or a field on the grid whose boundary values are not used.
         tolerance: The relative error to stay within. The default is 1e-5 in float32 and 1e-12 in
-            float64. Beyond a contrast of 1e6, float32's rounding is larger: 2e-4 at 1e10.
+            float64. Rounding adds up to 2e-4 at float32's highest contrast, 1e8.
         max_steps: The most iterations in one solve.
     """
 
@@ -121,7 +126,7 @@ class Darcy(AbstractJaxOracle):
 
     def evaluate(self, x: Field, *, forward_mode: bool) -> Solution:
         check_input_shape(self, x, self.shape)
-        valid = jnp.all((x > 0) & jnp.isfinite(x))
+        valid = jnp.all((x > 0) & jnp.isfinite(x)) & (x.max() / x.min() <= _most_contrast(x))
         source = jnp.where(valid, self._interior_source(x), 0)
         a = jnp.where(valid, x, 1)
         scale = jax.lax.stop_gradient(a.min())
@@ -150,7 +155,10 @@ class Darcy(AbstractJaxOracle):
 
     def advice(self, x: Field, status: Status) -> str:
         if status == Status.INVALID_INPUT:
-            return "The coefficient must be finite and positive everywhere."
+            return (
+                "The coefficient must be finite and positive everywhere, with a contrast of at "
+                f"most {_most_contrast(x):.0e} in {x.dtype}."
+            )
         if status == Status.NOT_CONVERGED:
             contrast = float(np.max(x) / np.min(x))
             return f"A contrast of {contrast:.3g} needs more than `max_steps={self.max_steps}`."

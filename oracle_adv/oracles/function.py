@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 from ..callables import snapshot
 from ..status import Solution
 from .base import AbstractJaxOracle
-from .host import Host
+from .host import calls_host
 
 
 class FunctionOracle(AbstractJaxOracle):
@@ -61,7 +61,7 @@ class FunctionOracle(AbstractJaxOracle):
 
     @property
     def skips_nan(self) -> bool:  # pyright: ignore
-        return any(isinstance(leaf, Host) for leaf in jax.tree.leaves(self.function))
+        return calls_host(self.function)
 
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         twin = forward_mode and self.forward_function

@@ -73,7 +73,7 @@ class FourierGrid(eqx.Module):
             # This plane holds each mode and its conjugate. Rounding must not part them, since
             # their difference is invisible in the field and would grow unchecked.
             plane = u_hat[..., :1]
-            plane = (plane + mirror(plane, self._axes[:-1])) * 0.5
+            plane = (plane + _mirror(plane, self._axes[:-1])) * 0.5
             u_hat = jnp.concatenate([plane, u_hat[..., 1:]], axis=-1)
         return u_hat * (1 / self.num_points**self.num_dims)
 
@@ -101,7 +101,7 @@ class FourierGrid(eqx.Module):
         overlap, high = jnp.split(negative, [kept - alone], -1)
         z = jnp.fft.ifft(jnp.concatenate([low, shared + overlap, high], -1))
 
-        z_hat = jnp.fft.fft(jax.lax.complex(fn(z.real), fn(z.imag)))
+        z_hat = jnp.fft.fft(jax.lax.complex(*(fn(u).astype(u.dtype) for u in (z.real, z.imag))))
         low, shared, high = jnp.split(z_hat, [alone, kept], -1)
         positive = jnp.concatenate([low, shared], -1)
         negative = reflect(jnp.concatenate([shared, high, low[..., :1]], -1))
@@ -128,7 +128,7 @@ class FourierGrid(eqx.Module):
         return tuple(range(-self.num_dims, 0))
 
 
-def mirror(u_hat: Complex[Array, "..."], axes: tuple[int, ...]) -> Complex[Array, "..."]:
+def _mirror(u_hat: Complex[Array, "..."], axes: tuple[int, ...]) -> Complex[Array, "..."]:
     """The conjugate of the coefficient at -m, along axes that hold modes of both signs."""
     for axis in axes:
         zero, others = jnp.split(u_hat, [1], axis)

@@ -39,8 +39,8 @@ class Host:
 
     # With no `__dict__`, what changes here stays out of `snapshot` and the compilation cache.
     __slots__ = (
-        *("batched", "dtype", "errors", "functions", "known", "lock", "logged", "outputs"),
-        *("probed", "states", "timeout", "workers"),
+        *("batched", "dtype", "errors", "functions", "hashes", "known", "lock", "logged"),
+        *("outputs", "probed", "states", "timeout", "workers"),
     )
 
     def __init__(
@@ -54,15 +54,18 @@ class Host:
         self.states: dict[bytes, Any] = {}
         self.errors: collections.deque[tuple[bytes, str]] = collections.deque(maxlen=1024)
         self.known: Batch = None  # The driver's batch, to name a failing sample.
+        self.hashes: set[int] = set()  # Of its samples.
         self.logged = 0
 
     def prepare(self, xs: Batch, find_output: bool) -> None:
         """Notes a driver's batch, and solves the first sample that works to learn the output."""
         # A driver hands on parts of its batch, whose samples keep the numbers of the whole.
-        first = trees.take(xs, 0)
-        if len(_finite(xs)) > len(gaps := self._distances(first)) or gaps.min() > 0:
-            self.known, self.logged = xs, 0
-        shapes = str(trees.shapes(first))
+        hashes = [
+            hash(tuple(a.tobytes() for a in x)) for x in zip(*jax.tree.leaves(xs), strict=True)
+        ]
+        if hashes[0] not in self.hashes or len(hashes) > len(jax.tree.leaves(self.known)[0]):
+            self.known, self.hashes, self.logged = xs, set(hashes), 0
+        shapes = str(trees.shapes(trees.take(xs, 0)))
         if not find_output or shapes in self.outputs:
             return
         causes = []
@@ -223,6 +226,11 @@ class Host:
             return ""
         row = distances.argmin()
         return f"At an input closest to sample {row}: " if distances[row] else f"At sample {row}: "
+
+
+def calls_host(tree: PyTree) -> bool:
+    """Whether a model or an oracle has a part that runs outside JAX."""
+    return any(isinstance(leaf, Host) for leaf in jax.tree.leaves(tree))
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

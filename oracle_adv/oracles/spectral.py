@@ -95,10 +95,15 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
 
         The error estimate sees only what changes, in the modes that the solution contains. A limit
         also keeps derivatives right in other directions. The default follows how fast N responds
-        to u itself, which covers a solution that has come to rest.
+        to u itself, as is needed once a solution has come to rest. It leaves out modes that L damps
+        within a hundredth of `time`, where a large N is usually in balance with L.
         """
-        change = self.nonlinear(u_hat, grid) - self.nonlinear(0.99 * u_hat, grid)
-        limit = 2.5 * norm(to_real(0.01 * u_hat)) / norm(to_real(change))
+        damping = jnp.maximum(-jnp.real(self.linear(grid)), 0).astype(grid.length.dtype)
+        weights = jnp.broadcast_to(1 / (1 + (damping * self.time / 100) ** 2), u_hat.shape)
+        weights, nudge = weights.astype(u_hat.dtype), 0.01 * u_hat
+        nudge = jnp.where(jnp.all(nudge == 0), 1e-4 * weights, nudge)
+        change = self.nonlinear(u_hat + nudge, grid) - self.nonlinear(u_hat, grid)
+        limit = 2.5 * norm(to_real(nudge)) / norm(to_real(weights * change.astype(u_hat.dtype)))
         return jnp.where(limit > 0, limit, jnp.inf).astype(grid.length.dtype)
 
     def drift(self, u_hat: Spectrum, grid: FourierGrid) -> tuple[Spectrum, Spectrum] | None:

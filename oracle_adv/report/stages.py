@@ -13,7 +13,8 @@ from ..attacks.constraints import AbstractConstraint, sample_radii
 from ..attacks.driver import attack
 from ..attacks.result import AttackResult
 from ..attacks.verify import verify
-from ..batching import batch_size, chunks_at_once, default_chunk_size, sample_keys
+from ..batching import batch_size, default_chunk_size, sample_keys
+from ..cores import count_workers
 from ..devices import count
 from ..error import ErrorOperator
 from ..labels import Labelled, describe_failures, label
@@ -74,7 +75,7 @@ class Stages:
         """Also learns the solver's pace, from the second of two batches."""
         allowance, stage = self.allowance, "the clean error"
         order = _spread(self.size)
-        self.chunk = max(default_chunk_size(self.xs), self.oracle.prepare(self.xs))
+        self.chunk = max(default_chunk_size(self.xs, self.errors), self.oracle.prepare(self.xs))
         self.chunk = min(self.chunk, 16) if jax.default_backend() == "cpu" else self.chunk
         first = int(np.clip(allowance.left() // 20, 1, 2) if math.isfinite(allowance.left()) else 2)
         parts, done = [], 0
@@ -186,8 +187,9 @@ class Stages:
         self.chunk = min(self.chunk, size)
 
         # The clock is read between pieces, and cores may have to take their chunks in turn.
-        side_by_side = count if math.isfinite(allowance.max_seconds) else chunks_at_once
-        rows, width = self.candidates[:size], self.chunk * side_by_side(allowance.mesh)
+        by_devices = allowance.mesh or math.isfinite(allowance.max_seconds)
+        width = self.chunk * (count(allowance.mesh) if by_devices else count_workers())
+        rows = self.candidates[:size]
         self.pieces, parts, times = [], {name: [] for name in self.models}, []
         for piece in np.split(rows, range(width, size, width)):
             if (

@@ -75,9 +75,18 @@ def test_nan_in_the_linear_problem_is_no_success(operator, b):
     assert np.isnan(solve_definite(lambda y: operator * y, b, lambda r: r, 1e-5, 10)).all()
 
 
+def test_a_contrast_beyond_float32_is_refused(x64):
+    oracle, block = oa.Darcy(17), np.pad(np.ones((4, 4), bool), (6, 7))
+    xs = np.stack([np.where(block, contrast, 1) for contrast in (1e8, 1e12)])
+    narrow, wide = oa.label(oracle, np.float32(xs)), oa.label(oracle, xs)
+    assert narrow.status.tolist() == [oa.Status.OK, oa.Status.INVALID_INPUT] and wide.ok.all()
+    assert gap(narrow.labels[0], wide.labels[0]) < 2e-4
+    assert "1e+08 in float32" in oracle.explain(np.float32(xs[1]))
+
+
 def test_bad_samples_do_not_abort_their_batch():
     oracle, good = oa.Darcy(17, max_steps=20), binary(17)
-    slow = np.exp(4 * latent(17))
+    slow = np.exp(2 * latent(17))
     xs = np.stack([good, good - 3, slow, -good])
     codes = [oa.Status(code).name for code in oa.label(oracle, xs).status.tolist()]
     assert codes == ["OK", "INVALID_INPUT", "NOT_CONVERGED", "INVALID_INPUT"]

@@ -118,6 +118,31 @@ def test_the_derivative_of_a_solution_that_comes_to_rest():
     assert np.abs(tangents).max() < 1e-3
 
 
+def test_the_derivative_of_a_solution_that_rests_at_zero():
+    class Pendulum(Explosive):
+        def nonlinear(self, u_hat, grid):
+            return grid.pointwise(lambda u: -20 * jnp.sin(u), u_hat)
+
+    y, tangent = Pendulum(8, length=1.0, time=3.0).jvp(np.zeros(8, "f"), np.ones(8, "f"))
+    assert not np.any(y) and np.abs(tangent).max() < 1e-3
+
+
+def test_a_fast_species_does_not_shorten_the_steps():
+    # v follows u at once, so u' = u (1 - v) is the logistic equation.
+    class Following(oa.AbstractSpectralPDE):
+        num_dims, num_species = 1, 2
+
+        def linear(self, grid):
+            return jnp.stack([0 * grid.k_squared, 0 * grid.k_squared - 1e5])
+
+        def nonlinear(self, u_hat, grid):
+            return grid.pointwise(lambda u: jnp.stack([u[0] * (1 - u[1]), 1e5 * u[0]]), u_hat)
+
+    oracle, x = Following(16, length=1.0, time=10.0), np.full((2, 16), 1.1, "f")
+    assert gap(oracle(x), x / (x + (1 - x) * np.exp(-10))) < 1e-5
+    assert oracle.num_steps(x) < 1000
+
+
 def laplacian(u):
     padded = jnp.pad(u, 1)
     inner = (slice(1, -1),) * u.ndim
