@@ -46,7 +46,8 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
             The final error is about proportional to it.
         max_steps: The most time steps that one solve may take.
         checkpoints: How many states a gradient keeps. Steps between them are recomputed. The
-            default is 64 in one dimension and 512 in more, or what fits in 64 MiB a sample.
+            default is 64 in one dimension; in more it is twice `num_points`, at least 128. It
+            stays within 64 MiB a sample.
     """
 
     num_dims: eqx.AbstractClassVar[int]
@@ -177,7 +178,7 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
 
     def _checkpoints(self) -> int:
         state_bytes = 4 * math.prod(self.shape) * (2 / 3) ** self.num_dims
-        most = 64 if self.num_dims == 1 else 512
+        most = 64 if self.num_dims == 1 else max(128, 2 * self.num_points)
         return self.checkpoints or int(np.clip(_CHECKPOINT_BYTES / state_bytes, 16, most))
 
     def _integrate(self, x: Field, forward_mode: bool) -> tuple[Solution, Int[Array, ""]]:
