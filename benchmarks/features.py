@@ -132,11 +132,15 @@ def fno():
     compare(2, 256, 12, 20, 2)
 
 
+def burgers_case(points, batch):
+    model = oa.FNO(1, 16, 32, mlp=True, key=KEY)
+    return model, oa.Burgers(points, viscosity=4e-3), fields((points,), batch)
+
+
 def burgers_cases():
     """Batch 1, a usual one, ten times that, and an odd grid."""
     for points, batch in ((256, 1), (256, 16), (256, 160), (255, 16)):
-        case = oa.FNO(1, 16, 32, mlp=True, key=KEY), oa.Burgers(points, viscosity=4e-3)
-        yield f"{points} points, batch {batch}", (*case, fields((points,), batch))
+        yield f"{points} points, batch {batch}", burgers_case(points, batch)
 
 
 BALL = oa.LpBall(0.05, rms=True)
@@ -290,12 +294,12 @@ def checkpoints():
 
 def limits():
     """Memory against the data set and the chunk, and the time to refuse a hopeless input."""
-    model, oracle = oa.FNO(1, 16, 32, mlp=True, key=KEY), oa.Burgers(256, viscosity=4e-3)
     for batch, chunk in ((256, 8), (2560, 8), (256, 128)):
         options = {"key": KEY, "steps": 2, "chunk_size": chunk, "devices": DEVICES}
-        run = functools.partial(oa.attack, model, oracle, fields((256,), batch), BALL, **options)
+        run = functools.partial(oa.attack, *burgers_case(256, batch), BALL, **options)
         report(f"Attack of 2 steps, batch {batch} in chunks of {chunk}", run, rounds=1)
-    refuse = functools.partial(oa.label, oracle, 1e7 * fields((256,), 1))
+    _, oracle, xs = burgers_case(256, 1)
+    refuse = functools.partial(oa.label, oracle, 1e7 * xs)
     assert refuse().status[0] == oa.Status.MAX_STEPS
     report("Refusing an input that needs 1e9 steps", refuse)
 

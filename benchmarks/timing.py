@@ -23,7 +23,7 @@ def race(contenders, rounds, patience=float("inf")):
     first, later = {name: seconds(fn) for name, fn in contenders.items()}, []
     while len(later) < rounds and sum(sum(row.values()) for row in later) < patience:
         later.append({name: seconds(fn) for name, fn in contenders.items()})
-    return first, {name: statistics.median(row[name] for row in later or [first]) for name in first}
+    return first, {name: statistics.median(row[name] for row in later) for name in first}
 
 
 def peak_mebibytes(fn):

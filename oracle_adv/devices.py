@@ -88,13 +88,13 @@ def _identity(tree: T) -> T:
     return tree
 
 
-def gather(tree: T, mesh: Mesh | None) -> T:
+def gather(tree: T, mesh: Mesh) -> T:
     """Sharded results as NumPy arrays, in every process.
 
     Devices never wait for each other in a program that solves. XLA ends the process if CPU devices
     reach an exchange more than 40 s apart, as uneven solves may.
     """
-    if mesh is not None and mesh.is_multi_process:
+    if mesh.is_multi_process:
         tree = replicate(jax.block_until_ready(tree), mesh)
     return jax.device_get(tree)
 

@@ -142,10 +142,11 @@ class ETDRK4(diffrax.AbstractSolver):
         zero = jnp.zeros_like(y0)
         start = (y0, zero, (zero.real, zero))
         (y1, n_c, sums), _ = jax.lax.scan(substep, start, jnp.arange(self.substeps))
-        enough = self.substeps >= 4  # Gaps to stand for the last one, which saves a call of N.
-        n_y = n_c if enough else terms.vf(t1, y1, args)
-        gap, difference = observe(n_y, n_c, sums, self.substeps)
-        gap = gap * (self.substeps / (self.substeps - enough))
+        if self.substeps >= 4:  # The gaps so far stand for the last one, which saves a call of N.
+            gap, difference = observe(n_c, n_c, sums, self.substeps)
+            gap = gap * (self.substeps / (self.substeps - 1))
+        else:
+            gap, difference = observe(terms.vf(t1, y1, args), n_c, sums, self.substeps)
         error = _times(jax.lax.stop_gradient(jnp.abs(f3)), gap + jnp.abs(difference))
         results: Any = diffrax.RESULTS
         result = results.where(jnp.isfinite(y1).all(), results.successful, results.nonfinite)

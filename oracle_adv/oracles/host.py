@@ -39,7 +39,7 @@ class Host:
 
     # With no `__dict__`, what changes here stays out of `snapshot` and the compilation cache.
     __slots__ = (
-        *("batched", "dtype", "errors", "functions", "hashes", "known", "lock", "logged"),
+        *("batched", "digests", "dtype", "errors", "functions", "known", "lock", "logged"),
         *("outputs", "probed", "states", "timeout", "workers"),
     )
 
@@ -54,18 +54,17 @@ class Host:
         self.states: dict[bytes, Any] = {}
         self.errors: collections.deque[tuple[bytes, str]] = collections.deque(maxlen=1024)
         self.known: Batch = None  # The driver's batch, to name a failing sample.
-        self.hashes: set[int] = set()  # Of its samples.
+        self.digests: set[bytes] = set()  # Of its samples.
         self.logged = 0
 
     def prepare(self, xs: Batch, find_output: bool) -> None:
         """Notes a driver's batch, and solves the first sample that works to learn the output."""
         # A driver hands on parts of its batch, whose samples keep the numbers of the whole.
-        hashes = [
-            hash(tuple(a.tobytes() for a in x)) for x in zip(*jax.tree.leaves(xs), strict=True)
-        ]
-        if hashes[0] not in self.hashes or len(hashes) > len(jax.tree.leaves(self.known)[0]):
-            self.known, self.hashes, self.logged = xs, set(hashes), 0
-        shapes = str(trees.shapes(trees.take(xs, 0)))
+        first, size = trees.take(xs, 0), len(jax.tree.leaves(xs)[0])
+        if _digest(first) not in self.digests or size > len(jax.tree.leaves(self.known)[0]):
+            self.known, self.logged = xs, 0
+            self.digests = set(map(_digest, zip(*jax.tree.leaves(xs), strict=True)))
+        shapes = str(trees.shapes(first))
         if not find_output or shapes in self.outputs:
             return
         causes = []

@@ -76,7 +76,7 @@ def solve_definite(
     both, and takes half as long again, partly on a preconditioning that it never uses.
     """
     dot = lambda u, v: jnp.sum(u * v)
-    length = lambda v: jnp.sqrt(dot(v, v))
+    length = lambda v: jnp.sqrt(dot(v, v))  # b has unit size, so `norm`'s rescaling is spared.
 
     def step(matvec: Linear, old: _Iterate) -> _Iterate:
         z = preconditioner(old.residual)

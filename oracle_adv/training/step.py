@@ -167,8 +167,12 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
     error = ErrorOperator(model, trainer.oracle)  # pyright: ignore
     rest = (seeds.radii, seeds.memory, seeds.keys, seeds.clean)
-    options = {"chunk_size": None, "devices": trainer.devices, "fixed_size": True}
-    return map_samples(_draw, (trainer, error), seeds.inputs, *rest, **options)
+    return map_samples(
+        *(_draw, (trainer, error), seeds.inputs, *rest),
+        chunk_size=None,
+        devices=trainer.devices,
+        fixed_size=True,
+    )
 
 
 def _draw(
