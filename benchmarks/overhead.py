@@ -13,9 +13,9 @@ import optax
 from timing import print_header, print_row, race
 
 import oracle_adv as oa
-from oracle_adv import trees
-from oracle_adv.batching import default_chunk_size
-from oracle_adv.cores import map_calls
+from oracle_adv.core import trees
+from oracle_adv.execution.chunks import default_chunk_size
+from oracle_adv.execution.cores import map_calls
 
 KEY = jax.random.key(2027)
 

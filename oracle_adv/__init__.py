@@ -1,11 +1,7 @@
 """Find where a learned surrogate and its solver disagree, and train the gap away."""
 
 from .attacks.adaptive import Adaptive
-from .attacks.ball import LpBall
-from .attacks.band_limited import BandLimitedBall
-from .attacks.constraints import AbstractConstraint, Region
 from .attacks.driver import attack
-from .attacks.flips import Flips
 from .attacks.gradients import GradientKind
 from .attacks.objectives import (
     AbstractObjective,
@@ -19,9 +15,20 @@ from .attacks.result import AttackHistory, AttackResult
 from .attacks.rules import AbstractRule, Add, Probe, Replace
 from .attacks.stateful_rules import Accumulate, Adam, OptaxRule
 from .attacks.verify import Verification, verify
+from .auditing.driver import audit
+from .auditing.result import Audit
+from .checking.dataset import DatasetCheck, check_dataset
+from .checking.oracle import Check, OracleCheck, check_oracle
+from .constraints.ball import LpBall
+from .constraints.band_limited import BandLimitedBall
+from .constraints.flips import Flips
+from .constraints.protocol import AbstractConstraint, Region
+from .core.status import Solution, Status
 from .data.dataset import Dataset, load_dataset
-from .error import ErrorOperator, Evaluation
+from .external.oracle import ExternalOracle
+from .external.torch_model import TorchModel
 from .fields.power import fourier_quantiles, power_spectrum
+from .fields.resampling import resample
 from .fields.sampler import random_field
 from .fields.spectra import GaussianSpectrum, LaplacianSpectrum, MaternSpectrum, PowerLawSpectrum
 from .fields.transforms import (
@@ -32,7 +39,8 @@ from .fields.transforms import (
     square_centred,
     threshold,
 )
-from .labels import Labelled, label
+from .fitting.losses import RelativeLoss, SquaredLoss
+from .fitting.optimiser import linear_decay, soap
 from .metrics.alignment import AlignedLoss
 from .metrics.directions import direction_similarity, rank_angles, subspace_similarity
 from .metrics.generalisation import GeneralisationError, generalisation_error
@@ -55,24 +63,17 @@ from .models.deeponet import DeepONet
 from .models.fno import FNO
 from .models.recurrent import Recurrent
 from .models.saving import load_model, save_model
-from .oracles.base import AbstractJaxOracle, AbstractOracle, AbstractTimeOracle
-from .oracles.burgers import Burgers
-from .oracles.darcy import Darcy
-from .oracles.diagnosis import Check, OracleCheck, check_oracle
-from .oracles.etdrk4 import ETDRK4
-from .oracles.external import ExternalOracle
+from .oracles.error_operator import ErrorOperator, Evaluation
 from .oracles.function import FunctionOracle
-from .oracles.grid import FourierGrid
-from .oracles.implicit import ImplicitOracle
-from .oracles.navier_stokes import NavierStokes
+from .oracles.labels import Labelled, label
+from .oracles.protocol import AbstractJaxOracle, AbstractOracle, AbstractTimeOracle
 from .oracles.rollout import Frames, Rollout
-from .oracles.spectral import AbstractSpectralPDE
 from .oracles.wrappers import BorrowedGradient, Resampled
 from .problems.burgers import burgers_problem
 from .problems.darcy import darcy_problem
+from .problems.experiment import run_experiment
 from .problems.navier_stokes import navier_stokes_problem
 from .problems.problem import Problem
-from .report.auditing import audit
 from .report.cases import plot_worst_cases
 from .report.curves import (
     plot_attack_progress,
@@ -81,18 +82,17 @@ from .report.curves import (
     plot_spectra,
     plot_training,
 )
-from .report.experiment import run_experiment
 from .report.findings import ModelAudit
-from .report.result import Audit
-from .resampling import resample
-from .status import Solution, Status
-from .stored import DatasetCheck, check_dataset
-from .torch_model import TorchModel
+from .solvers.burgers import Burgers
+from .solvers.darcy import Darcy
+from .solvers.etdrk4 import ETDRK4
+from .solvers.fourier_grid import FourierGrid
+from .solvers.implicit import ImplicitOracle
+from .solvers.navier_stokes import NavierStokes
+from .solvers.spectral import AbstractSpectralPDE
 from .training.batches import attacked_batches
 from .training.history import Epoch, TrainResult
 from .training.loop import train
-from .training.losses import RelativeLoss, SquaredLoss
-from .training.optimiser import linear_decay, soap
 from .training.random_sources import RandomClean, RandomSolver
 from .training.sources import AbstractSource, Attacked, Draw, Reuse
 from .training.step import Seeds, StepReport, Trainer, TrainState, train_step

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import jax
 from jaxtyping import PyTree
 
-from . import trees
-from .batching import as_batch, batch_size
-from .extras import require_extra
-from .oracles.base import AbstractOracle
-from .oracles.diagnosis import TESTS, check_oracle
+from .checking.oracle import TESTS, check_oracle
+from .core import trees
+from .core.batches import as_batch, batch_size
+from .core.extras import require_extra
+from .oracles.protocol import AbstractOracle
 
 require_extra("hypothesis", "testing", "`oracle_adv.testing`")
 

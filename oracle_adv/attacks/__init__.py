@@ -1,0 +1,1 @@
+"""Objectives, step rules and the search."""

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from .. import trees
-from ..norms import normalise
-from .constraints import Region, Scalar, Vector
+from ..constraints.protocol import Region, Scalar, Vector
+from ..core import trees
+from ..core.norms import normalise
 from .rules import AbstractRule, Probe
 
 _FIRST_CLIMB = 12  # The fewest gradients for the climb from the start.

@@ -5,13 +5,15 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from ..batching import as_batch, as_batch_like, batch_size, map_samples, sample_keys
-from ..checks import check_count, check_type
-from ..devices import Devices
-from ..error import ErrorOperator
-from ..oracles.base import AbstractOracle
+from ..constraints.protocol import AbstractConstraint, Region, sample_radii, without_radius
+from ..core.arguments import check_count, check_type
+from ..core.batches import as_batch, as_batch_like, batch_size
+from ..core.keys import sample_keys
+from ..execution.chunks import map_samples
+from ..execution.devices import Devices
+from ..oracles.error_operator import ErrorOperator
+from ..oracles.protocol import AbstractOracle
 from .adaptive import Adaptive
-from .constraints import AbstractConstraint, Region, sample_radii, without_radius
 from .gradients import Landscape
 from .objectives import AbstractObjective, Discrepancy
 from .result import AttackResult

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from .. import trees
-from ..error import ErrorOperator, Evaluation
-from ..linalg import orthonormal
-from ..norms import nonzero, norm, normalise
-from ..oracles.base import AbstractOracle
-from ..status import Status, first_failure, require
-from .constraints import Region, Vector, perturb
+from ..constraints.protocol import Region, Vector, perturb
+from ..core import trees
+from ..core.matrices import orthonormal
+from ..core.norms import nonzero, norm, normalise
+from ..core.status import Status, first_failure, require
+from ..oracles.error_operator import ErrorOperator, Evaluation
+from ..oracles.protocol import AbstractOracle
 from .objectives import AbstractObjective
 from .rules import Probe
 

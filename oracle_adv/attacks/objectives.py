@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from .. import trees
-from ..batching import as_batch, batch_size
-from ..checks import check_exponent, check_positive
-from ..error import Evaluation, residual, scaled
-from ..norms import norm, relative
+from ..core import trees
+from ..core.arguments import check_exponent, check_positive
+from ..core.batches import as_batch, batch_size
+from ..core.norms import norm, relative
+from ..oracles.error_operator import Evaluation, residual, scaled
 
 Scalar = Float[Array, ""]
 

@@ -3,7 +3,7 @@
 import equinox as eqx
 from jaxtyping import Array, Float, Int, PyTree
 
-from ..status import PerSample
+from ..core.status import PerSample
 from .gradients import GradientKind
 
 

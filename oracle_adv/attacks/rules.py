@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .. import trees
-from ..checks import check_positive
-from .constraints import Region, Scalar, Vector
+from ..constraints.protocol import Region, Scalar, Vector
+from ..core import trees
+from ..core.arguments import check_positive
 
 
 class Probe(eqx.Module):

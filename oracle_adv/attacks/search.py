@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from .. import trees
-from ..error import ErrorOperator, Evaluation
-from ..norms import angle, nonzero
-from ..status import Status, first_failure, require
-from .constraints import Region, Scalar, Vector
+from ..constraints.protocol import Region, Scalar, Vector
+from ..core import trees
+from ..core.norms import angle, nonzero
+from ..core.status import Status, first_failure, require
+from ..oracles.error_operator import ErrorOperator, Evaluation
 from .gradients import Landscape
 from .result import AttackHistory, AttackResult
 from .rules import AbstractRule

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .. import trees
-from ..norms import nonzero
-from .constraints import Region, Scalar, Vector
+from ..constraints.protocol import Region, Scalar, Vector
+from ..core import trees
+from ..core.norms import nonzero
 from .rules import AbstractRule, Probe, check_step_size
 
 

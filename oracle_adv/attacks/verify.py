@@ -4,13 +4,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .. import trees
-from ..batching import map_samples
-from ..checks import check_count
-from ..error import residual
-from ..norms import norm
-from ..oracles.base import AbstractOracle
-from ..oracles.checked import checked_solve
+from ..core import trees
+from ..core.arguments import check_count
+from ..core.norms import norm
+from ..execution.chunks import map_samples
+from ..oracles.calls import checked_solve
+from ..oracles.error_operator import residual
+from ..oracles.protocol import AbstractOracle
 from .result import AttackResult
 
 

@@ -10,16 +10,17 @@ import jax
 import numpy as np
 from rich.console import Console
 
-from .. import trees
-from ..checks import check_count, check_positive
-from ..data.writing import write_arrays
-from ..files import claim_folder, write_json
-from ..labels import describe_failures, label
+from ..auditing import driver as auditing
+from ..auditing import result
+from ..core import trees
+from ..core.arguments import check_count, check_positive
 from ..models.saving import save_model
+from ..oracles.labels import describe_failures, label
+from ..problems.experiment import run_and_audit
 from ..problems.problem import Size
-from ..report import auditing, result
-from ..report.experiment import run_and_audit
 from ..report.findings import percent
+from ..storage.atomic import claim_folder, write_json
+from ..storage.pairs import write_arrays
 from ..training import loop
 from ..training.checkpoint import resume_or_replace
 from .options import PROBLEMS, Budget, Data, Solver, devices_from, model_from, name_of, oracle_from

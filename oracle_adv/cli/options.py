@@ -17,25 +17,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import trees
-from ..attacks.ball import LpBall
-from ..attacks.constraints import AbstractConstraint
-from ..attacks.flips import Flips
-from ..checks import check_count
+from ..constraints.ball import LpBall
+from ..constraints.flips import Flips
+from ..constraints.protocol import AbstractConstraint
+from ..core import trees
+from ..core.arguments import check_count
+from ..core.frameworks import is_torch
 from ..data.dataset import Dataset, load_dataset
-from ..devices import Devices
-from ..frameworks import is_torch
+from ..execution.devices import Devices
+from ..external.torch_model import TorchModel
 from ..models.saving import load_model
-from ..oracles.base import AbstractOracle
-from ..oracles.burgers import Burgers
-from ..oracles.darcy import Darcy
 from ..oracles.function import FunctionOracle
-from ..oracles.navier_stokes import NavierStokes
+from ..oracles.protocol import AbstractOracle
 from ..problems.burgers import burgers_problem
 from ..problems.darcy import darcy_problem
 from ..problems.navier_stokes import navier_stokes_problem
 from ..problems.problem import Problem, Size
-from ..torch_model import TorchModel
+from ..solvers.burgers import Burgers
+from ..solvers.darcy import Darcy
+from ..solvers.navier_stokes import NavierStokes
 
 PROBLEMS = {
     "burgers": burgers_problem,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
-from ..checks import check_count
-from .files import Contents, open_file
+from ..core.arguments import check_count
+from .formats import Contents, open_file
 from .layouts import Layout, Part, choose_keys, recognise
 
 Frames = int | Iterable[int]

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from .files import Contents
-from .writing import FORMAT_VERSION
+from ..storage.pairs import FORMAT_VERSION
+from .formats import Contents
 
 _PAIRS = [
     ("inputs", "outputs"),

@@ -1,0 +1,1 @@
+"""Random fields, their spectra, and resampling."""

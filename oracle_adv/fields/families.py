@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..norms import nonzero
+from ..core.norms import nonzero
 from .sampler import random_field
 from .spectra import LaplacianSpectrum
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..norms import nonzero
+from ..core.norms import nonzero
 
 Field = Float[Array, " *shape"]
 

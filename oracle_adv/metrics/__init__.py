@@ -1,0 +1,1 @@
+"""Local metrics, diagnostics and statistics."""

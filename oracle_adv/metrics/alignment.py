@@ -10,9 +10,9 @@ import optimistix as optx
 from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float
 
-from ..checks import check_count
-from ..error import residual
-from ..norms import nonzero, norm
+from ..core.arguments import check_count
+from ..core.norms import nonzero, norm
+from ..oracles.error_operator import residual
 
 Field = Float[Array, "*channels grid"]
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .. import trees
-from ..norms import nonzero, norm, normalise
+from ..core import trees
+from ..core.norms import nonzero, norm, normalise
 
 Vector = Float[Array, " size"]
 Scalar = Float[Array, ""]

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from .. import trees
-from ..linalg import orthonormal, product, svd
-from ..norms import angle, normalise
+from ..core import trees
+from ..core.matrices import orthonormal, product, svd
+from ..core.norms import angle, normalise
 
 
 def _unit_vectors(first: PyTree, second: PyTree, leading: int) -> tuple[Array, Array]:

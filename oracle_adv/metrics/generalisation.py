@@ -5,13 +5,14 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..batching import as_batch, map_samples
-from ..devices import Devices
-from ..error import ErrorOperator, Evaluation
-from ..labels import Labelled
-from ..norms import relative
-from ..oracles.base import AbstractOracle
-from ..status import PerSample, Solution
+from ..core.batches import as_batch
+from ..core.norms import relative
+from ..core.status import PerSample, Solution
+from ..execution.chunks import map_samples
+from ..execution.devices import Devices
+from ..oracles.error_operator import ErrorOperator, Evaluation
+from ..oracles.labels import Labelled
+from ..oracles.protocol import AbstractOracle
 
 
 class GeneralisationError(PerSample):

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .. import trees
 from ..attacks.gradients import GradientKind
-from ..checks import check_count, check_positive
-from ..error import ErrorOperator, Evaluation, Gradient, scaled
-from ..linalg import product
-from ..norms import nonzero, norm
-from ..oracles.base import AbstractOracle
-from ..status import Status, first_failure, require
+from ..core import trees
+from ..core.arguments import check_count, check_positive
+from ..core.matrices import product
+from ..core.norms import nonzero, norm
+from ..core.status import Status, first_failure, require
+from ..oracles.error_operator import ErrorOperator, Evaluation, Gradient, scaled
+from ..oracles.protocol import AbstractOracle
 from .differences import Differences
 
 Inputs = Float[Array, " inputs"]

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from .. import trees
 from ..attacks.gradients import GradientKind
-from ..batching import as_batch, batch_size, default_chunk_size, map_samples, sample_keys
-from ..checks import check_count, check_type
-from ..devices import Devices
-from ..norms import norm, normalise
-from ..oracles.base import AbstractOracle
-from ..status import PerSample, Status, first_failure, require
+from ..core import trees
+from ..core.arguments import check_count, check_type
+from ..core.batches import as_batch, batch_size
+from ..core.keys import sample_keys
+from ..core.norms import norm, normalise
+from ..core.status import PerSample, Status, first_failure, require
+from ..execution.chunks import default_chunk_size, map_samples
+from ..execution.devices import Devices
+from ..oracles.protocol import AbstractOracle
 from .jacobian import Differentiated, Jacobian
 from .svd import AbstractSingularMethod, Lanczos
 

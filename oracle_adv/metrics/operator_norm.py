@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from .. import trees
 from ..attacks.gradients import GradientKind
-from ..attacks.projections import steepest_direction
-from ..batching import as_batch, batch_size, map_samples, sample_keys
-from ..checks import check_count, check_exponent
-from ..devices import Devices
-from ..norms import norm
-from ..oracles.base import AbstractOracle
-from ..status import PerSample
+from ..constraints.projections import steepest_direction
+from ..core import trees
+from ..core.arguments import check_count, check_exponent
+from ..core.batches import as_batch, batch_size
+from ..core.keys import sample_keys
+from ..core.norms import norm
+from ..core.status import PerSample
+from ..execution.chunks import map_samples
+from ..execution.devices import Devices
+from ..oracles.protocol import AbstractOracle
 from .jacobian import Differentiated, Inputs, Jacobian
 from .local import singular_triplets
 from .svd import Lanczos

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from .. import trees
-from ..attacks.constraints import AbstractConstraint, Region, Vector, sample_radii, without_radius
 from ..attacks.driver import attack
 from ..attacks.result import AttackHistory
-from ..batching import as_batch, as_batch_like, batch_size, map_samples, sample_keys
-from ..checks import check_count
-from ..norms import nonzero, norm, normalise
-from ..oracles.base import AbstractOracle
-from ..status import PerSample
+from ..constraints.protocol import AbstractConstraint, Region, Vector, sample_radii, without_radius
+from ..core import trees
+from ..core.arguments import check_count
+from ..core.batches import as_batch, as_batch_like, batch_size
+from ..core.keys import sample_keys
+from ..core.norms import nonzero, norm, normalise
+from ..core.status import PerSample
+from ..execution.chunks import map_samples
+from ..oracles.protocol import AbstractOracle
 from .generalisation import generalisation_error
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from ..attacks.constraints import AbstractConstraint
 from ..attacks.driver import attack
 from ..attacks.objectives import AbstractObjective, Discrepancy, FixedTarget, ModelChange
 from ..attacks.result import AttackResult
-from ..labels import Labelled
-from ..oracles.base import AbstractOracle
-from ..status import Status, valid_mean
+from ..constraints.protocol import AbstractConstraint
+from ..core.status import Status, valid_mean
+from ..oracles.labels import Labelled
+from ..oracles.protocol import AbstractOracle
 from .generalisation import GeneralisationError, generalisation_error
 
 

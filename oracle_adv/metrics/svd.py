@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .. import trees
-from ..checks import check_count, check_positive
-from ..linalg import product, svd
-from ..norms import nonzero, norm, normalise
+from ..core import trees
+from ..core.arguments import check_count, check_positive
+from ..core.matrices import product, svd
+from ..core.norms import nonzero, norm, normalise
 from .jacobian import Jacobian
 
 

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray, PyTree
 
-from .. import trees
-from ..attacks.constraints import AbstractConstraint
 from ..attacks.driver import attack
 from ..attacks.result import AttackResult
-from ..checks import check_positive, check_type
-from ..oracles.base import AbstractOracle
+from ..constraints.protocol import AbstractConstraint
+from ..core import trees
+from ..core.arguments import check_positive, check_type
+from ..oracles.protocol import AbstractOracle
 from .statistics import PowerLaw, power_law_fit
 
 

@@ -1,0 +1,1 @@
+"""Built-in surrogates, adapters, and model files."""

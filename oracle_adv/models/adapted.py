@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..batching import as_batch
-from ..trees import Frozen
+from ..core.batches import as_batch
+from ..core.trees import Frozen
 
 
 class Affine(eqx.Module):

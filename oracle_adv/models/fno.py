@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .. import trees
-from ..checks import check_count
+from ..core import trees
+from ..core.arguments import check_count
 from .layers import Pointwise, SpectralConvolution, gelu
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .. import trees
-from ..checks import check_count
+from ..core import trees
+from ..core.arguments import check_count
 
 # From this many entries in a window, a gradient recomputes each step instead of storing it.
 _RECOMPUTE_FROM = 2**16

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..tensors import FileKind, named_leaves, restore
+from ..storage.tensors import FileKind, named_leaves, restore
 from .adapted import Adapted, Affine
 from .deeponet import DeepONet
 from .fno import FNO

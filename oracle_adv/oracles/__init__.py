@@ -1,0 +1,1 @@
+"""The oracle protocol, its wrappers and tasks, and the error operator."""

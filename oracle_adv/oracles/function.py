@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..callables import snapshot
-from ..status import Solution
-from .base import AbstractJaxOracle
-from .host import calls_host
+from ..core.status import Solution
+from ..execution.callables import snapshot
+from ..external.host import calls_host
+from .protocol import AbstractJaxOracle
 
 
 class FunctionOracle(AbstractJaxOracle):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from .. import trees
-from ..checks import check_count, check_positive, check_type
-from ..status import Solution, Status, first_failure
-from .base import AbstractOracle, AbstractTimeOracle, GridLayout
-from .checked import Pullback, checked_jvp, checked_solve, checked_vjp
+from ..core import trees
+from ..core.arguments import check_count, check_positive, check_type
+from ..core.status import Solution, Status, first_failure
+from .calls import Pullback, checked_jvp, checked_solve, checked_vjp
+from .protocol import AbstractOracle, AbstractTimeOracle, GridLayout
 
 State = PyTree[Array]
 Statuses = Int[Array, " frames"]

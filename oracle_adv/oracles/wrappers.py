@@ -6,12 +6,12 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from .. import trees
-from ..checks import check_count, check_type
-from ..resampling import resample
-from ..status import Solution, Status
-from .base import AbstractOracle
-from .checked import Pullback, checked_jvp, checked_solve, checked_vjp
+from ..core import trees
+from ..core.arguments import check_count, check_type
+from ..core.status import Solution, Status
+from ..fields.resampling import resample
+from .calls import Pullback, checked_jvp, checked_solve, checked_vjp
+from .protocol import AbstractOracle
 
 
 class _AbstractWrapper(AbstractOracle):

@@ -1,0 +1,1 @@
+"""The three benchmarks, and the main job."""

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from jaxtyping import PRNGKeyArray
 
-from ..attacks.ball import LpBall
-from ..labels import Labelled
+from ..constraints.ball import LpBall
 from ..models.adapted import normalised
 from ..models.fno import FNO
-from ..oracles.burgers import Burgers
+from ..oracles.labels import Labelled
+from ..solvers.burgers import Burgers
 from .burgers_suites import sampler, suites, validation_sets
 from .problem import Problem, Size, is_paper_size
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..attacks.flips import Flips
-from ..labels import Labelled
+from ..constraints.flips import Flips
 from ..models.adapted import normalised
 from ..models.fno import FNO
-from ..oracles.darcy import Darcy
+from ..oracles.labels import Labelled
+from ..solvers.darcy import Darcy
 from .darcy_suites import HIGH, LOW, suites, training_sampler, validation_sets
 from .problem import Problem, Size, is_paper_size
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from jaxtyping import PRNGKeyArray
 
-from ..attacks.ball import LpBall
-from ..labels import Labelled
+from ..constraints.ball import LpBall
 from ..models.adapted import normalised
 from ..models.fno import FNO
 from ..models.recurrent import Recurrent
-from ..oracles.navier_stokes import NavierStokes
+from ..oracles.labels import Labelled
 from ..oracles.rollout import Rollout
+from ..solvers.navier_stokes import NavierStokes
 from .navier_stokes_suites import sampler, suites, validation_sets
 from .problem import Problem, Size, is_paper_size
 

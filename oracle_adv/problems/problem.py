@@ -11,11 +11,11 @@ import jax
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..attacks.constraints import AbstractConstraint
-from ..batching import sample_keys
-from ..checks import check_count
-from ..labels import Labelled, describe_failures, label
-from ..oracles.base import AbstractOracle
+from ..constraints.protocol import AbstractConstraint
+from ..core.arguments import check_count
+from ..core.keys import sample_keys
+from ..oracles.labels import Labelled, describe_failures, label
+from ..oracles.protocol import AbstractOracle
 from ..training.history import TrainResult
 from ..training.loop import train
 

@@ -1,0 +1,1 @@
+"""Tables, pictures and the page, made from plain results."""

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from .. import trees
 from ..attacks.result import AttackResult
+from ..core import trees
 from ..fields.power import perturbation_spectrum
 from ..metrics.statistics import agreement
 from ..metrics.sweep import BudgetSweep

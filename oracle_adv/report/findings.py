@@ -11,12 +11,12 @@ from jaxtyping import PyTree
 
 from ..attacks.result import AttackResult
 from ..attacks.verify import Verification
+from ..core.status import Status, valid_mean
 from ..metrics.generalisation import GeneralisationError
 from ..metrics.local import JacobianError
 from ..metrics.operator_norm import OperatorNorm
 from ..metrics.suites import SuiteError
 from ..metrics.sweep import BudgetSweep
-from ..status import Status, valid_mean
 from ..training.history import Epoch
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
-from .. import trees
+from ..core import trees
 from .cases import plot_worst_cases
 from .curves import plot_attack_progress, plot_budget, plot_metrics, plot_spectra, plot_training
 from .findings import percent
@@ -15,7 +15,7 @@ from .plotting import Figure
 from .tables import notes, summary_rows
 
 if TYPE_CHECKING:
-    from .result import Audit
+    from ..auditing.result import Audit
 
 _DPI = 130
 

@@ -1,0 +1,1 @@
+"""Sources of training pairs, the training loop and its checkpoints."""

@@ -8,12 +8,12 @@ import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from .. import trees
-from ..attacks.constraints import AbstractConstraint
-from ..batching import as_key
-from ..checks import check_count, check_type
-from ..error import ErrorOperator
-from ..oracles.base import AbstractOracle
+from ..constraints.protocol import AbstractConstraint
+from ..core import trees
+from ..core.arguments import check_count, check_type
+from ..core.keys import as_key
+from ..oracles.error_operator import ErrorOperator
+from ..oracles.protocol import AbstractOracle
 from .pool import Pool
 from .sources import AbstractSource, Reuse
 from .step import StepReport, Trainer, draw_pairs

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..checks import check_count, check_positive
+from ..core.arguments import check_count, check_positive
 
 
 @dataclasses.dataclass

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..files import remove_partial
-from ..tensors import FileKind, restore
+from ..storage.atomic import remove_partial
+from ..storage.tensors import FileKind, restore
 from .budget import Spent
 from .history import Epoch
 from .settings import Fingerprint, first_difference

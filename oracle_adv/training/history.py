@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .. import trees
-from ..error import residual
+from ..core import trees
+from ..core.frameworks import inference
+from ..core.norms import norm
 from ..fields.power import perturbation_spectrum
-from ..frameworks import inference
-from ..labels import Labelled
-from ..norms import norm
+from ..oracles.error_operator import residual
+from ..oracles.labels import Labelled
 from .pool import SURVEYED, Pool, Rows
 from .sources import Draw
 

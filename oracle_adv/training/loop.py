@@ -10,19 +10,19 @@ import jax
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..attacks.constraints import AbstractConstraint
-from ..batching import as_key
-from ..checks import check_count, check_positive, check_type
-from ..devices import Devices, as_mesh
-from ..error import ErrorOperator
-from ..oracles.base import AbstractOracle
-from ..progress import progress_bar
-from ..stored import as_outputs
+from ..checking.dataset import as_outputs
+from ..constraints.protocol import AbstractConstraint
+from ..core.arguments import check_count, check_positive, check_type
+from ..core.keys import as_key
+from ..core.progress import progress_bar
+from ..execution.devices import Devices, as_mesh
+from ..fitting.losses import RelativeLoss
+from ..fitting.optimiser import linear_decay, soap
+from ..oracles.error_operator import ErrorOperator
+from ..oracles.protocol import AbstractOracle
 from .budget import Budget, Spent
 from .checkpoint import Checkpoint
 from .history import TrainResult
-from .losses import RelativeLoss
-from .optimiser import linear_decay, soap
 from .pool import SURVEYED, Pool
 from .run import Evaluate, Run
 from .settings import PROBED, behaviour, describe, same_labels

@@ -6,15 +6,15 @@ import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray, PyTree
 
-from .. import trees
-from ..attacks.constraints import AbstractConstraint, sample_radii
-from ..batching import as_batch, batch_size
-from ..devices import Devices
-from ..labels import Labelled, describe_failures, label
-from ..norms import norm
-from ..oracles.base import AbstractOracle
-from ..status import Status
-from ..stored import stored_pairs
+from ..checking.dataset import stored_pairs
+from ..constraints.protocol import AbstractConstraint, sample_radii
+from ..core import trees
+from ..core.batches import as_batch, batch_size
+from ..core.norms import norm
+from ..core.status import Status
+from ..execution.devices import Devices
+from ..oracles.labels import Labelled, describe_failures, label
+from ..oracles.protocol import AbstractOracle
 from .replay import Replay
 from .step import Seeds, StepReport, Trainer
 

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from .. import trees
-from ..attacks.constraints import Region, Vector
-from ..checks import check_share
-from ..error import ErrorOperator
+from ..constraints.protocol import Region, Vector
+from ..core import trees
+from ..core.arguments import check_share
+from ..core.norms import normalise
 from ..fields.sampler import random_field
 from ..fields.spectra import GaussianSpectrum, MaternSpectrum, Modes
-from ..labels import label_one
-from ..norms import normalise
+from ..oracles.error_operator import ErrorOperator
+from ..oracles.labels import label_one
 from .sources import AbstractSource, Draw, with_jitter
 
 

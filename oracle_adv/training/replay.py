@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .. import trees
-from ..labels import Labelled
-from ..status import Status
+from ..core import trees
+from ..core.status import Status
+from ..oracles.labels import Labelled
 
 _EPOCHS = 8  # Of pairs that are kept,
 _BYTES = 2**30  # as far as they fit in this.

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .. import trees
-from ..devices import agree, local, replicate, writes
-from ..status import Status
+from ..core import trees
+from ..core.status import Status
+from ..execution.devices import agree, local, replicate, writes
 from .budget import Budget, Spent
 from .checkpoint import Checkpoint
 from .history import AttackWatch, Epoch

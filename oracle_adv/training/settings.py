@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .. import trees
-from ..callables import reachable_floats
-from ..error import residual
-from ..frameworks import inference
-from ..labels import Labelled
-from ..norms import norm
-from ..tensors import as_numpy
-from .optimiser import apply
+from ..core import trees
+from ..core.frameworks import inference
+from ..core.norms import norm
+from ..execution.callables import reachable_floats
+from ..fitting.optimiser import apply
+from ..oracles.error_operator import residual
+from ..oracles.labels import Labelled
+from ..storage.tensors import as_numpy
 from .step import Trainer
 
 # Text must match exactly. Numbers show how a function behaves, and may differ by rounding.

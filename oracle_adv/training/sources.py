@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from ..attacks.constraints import Region, Scalar, Vector
 from ..attacks.driver import plan_search
 from ..attacks.gradients import Landscape
 from ..attacks.objectives import AbstractObjective, Discrepancy
 from ..attacks.rules import AbstractRule, Replace
 from ..attacks.search import Search
-from ..checks import check_share
-from ..error import ErrorOperator
-from ..labels import Labelled
-from ..norms import normalise
-from ..status import Status, first_failure, require
+from ..constraints.protocol import Region, Scalar, Vector
+from ..core.arguments import check_share
+from ..core.norms import normalise
+from ..core.status import Status, first_failure, require
+from ..oracles.error_operator import ErrorOperator
+from ..oracles.labels import Labelled
 
 
 class Draw(eqx.Module):

@@ -10,17 +10,18 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from .. import trees
-from ..attacks.constraints import AbstractConstraint, Region, without_radius
-from ..batching import batch_size, map_samples
-from ..devices import as_mesh, count, sum_over_shards
-from ..error import ErrorOperator, residual
-from ..frameworks import check_model, inference, is_frozen
-from ..labels import Labelled
-from ..oracles.base import AbstractOracle
-from ..status import first_failure
-from .losses import RelativeLoss
-from .optimiser import apply
+from ..constraints.protocol import AbstractConstraint, Region, without_radius
+from ..core import trees
+from ..core.batches import batch_size
+from ..core.frameworks import check_model, inference, is_frozen
+from ..core.status import first_failure
+from ..execution.chunks import map_samples
+from ..execution.devices import as_mesh, count, sum_over_shards
+from ..fitting.losses import RelativeLoss
+from ..fitting.optimiser import apply
+from ..oracles.error_operator import ErrorOperator, residual
+from ..oracles.labels import Labelled
+from ..oracles.protocol import AbstractOracle
 from .sources import AbstractSource, Draw, Reuse
 
 

@@ -12,7 +12,7 @@ import torch
 from helpers import gap
 
 import oracle_adv as oa
-from oracle_adv.data.writing import write_arrays
+from oracle_adv.storage.pairs import write_arrays
 
 RNG = np.random.default_rng(0)
 LINE, SQUARE = RNG.normal(size=(5, 32)), RNG.normal(size=(5, 21, 21))

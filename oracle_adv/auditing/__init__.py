@@ -1,0 +1,1 @@
+"""The audit: its limits, its stages and its result."""

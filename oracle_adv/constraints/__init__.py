@@ -1,0 +1,1 @@
+"""The sets of inputs that an attack may reach."""

@@ -1,0 +1,1 @@
+"""Pytrees, norms, error measures, status codes and argument checks."""

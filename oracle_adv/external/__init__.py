@@ -1,0 +1,1 @@
+"""Solvers and models that run outside JAX."""

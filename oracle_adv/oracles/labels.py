@@ -1,0 +1,60 @@
+"""Solving a batch of inputs, to make data."""
+
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+
+from ..core import trees
+from ..core.arguments import check_type
+from ..core.batches import as_batch
+from ..core.status import PerSample, Status
+from ..execution.chunks import map_samples
+from ..execution.devices import Devices
+from .calls import checked_solve
+from .protocol import AbstractOracle
+
+
+class Labelled(PerSample):
+    """Pairs to train on. Those that failed hold NaN.
+
+    Attributes:
+        model_inputs: What the model reads.
+        labels: The oracle's targets.
+        status: A [`Status`][oracle_adv.Status] code for each pair.
+    """
+
+    model_inputs: PyTree[Array]
+    labels: PyTree[Array]
+    status: Int[Array, " *batch"]
+
+
+def label(
+    oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None, devices: Devices = None
+) -> Labelled:
+    """Solves every input of a batch.
+
+    Args:
+        oracle: The solver.
+        xs: Inputs, with the batch on the leading axis.
+        chunk_size: Samples that one core or device takes at once. Memory follows this.
+        devices: To share the samples between, such as `jax.devices()`.
+    """
+    check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
+    return map_samples(
+        label_one, oracle, as_batch(xs, "xs"), chunk_size=chunk_size, devices=devices
+    )
+
+
+def label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:
+    """Solves one input."""
+    solution = checked_solve(oracle, x)
+    model_input, target = oracle.split(x, solution.value)
+    return Labelled(model_input, trees.cast(target, trees.dtype_of(x)), solution.status)
+
+
+def describe_failures(oracle: AbstractOracle, xs: PyTree, status: Int[Array, " batch"]) -> str:
+    """Counts a batch's failures, with the oracle's advice on the first."""
+    failed = np.flatnonzero(np.asarray(status))
+    first = int(failed[0])
+    advice = oracle.advice(trees.take(xs, first), Status(int(status[first])))
+    counts = f"{len(failed)} of {len(status)} samples failed ({Status.summarise(status)})"
+    return f"{counts}, first sample {first}. {advice}".strip()

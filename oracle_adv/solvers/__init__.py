@@ -1,0 +1,1 @@
+"""The built-in solvers, and the bases for your own equations."""

@@ -1,0 +1,1 @@
+"""Atomic writes, and the versioned formats of our own files."""
