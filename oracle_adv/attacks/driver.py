@@ -20,9 +20,9 @@ from .result import AttackResult
 from .rules import AbstractRule
 from .search import Search, solves_clean_first
 
-_DEFAULT_STEPS = 50
-_DEFAULT_ESTIMATE_SOLVES = 500
-_DIRECTIONS = 24
+DEFAULT_STEPS = 50  # Gradient evaluations in one search.
+DEFAULT_ESTIMATE_SOLVES = 500  # The default `max_solves` where the gradient must be estimated.
+DEFAULT_DIRECTIONS = 24  # The most finite differences in one estimate of the gradient.
 
 
 def attack(
@@ -110,9 +110,9 @@ def plan_search(
     for name, value in (("steps", steps), ("max_solves", max_solves)):
         if value is not None:
             check_count(name, value)
-    landscape = Landscape(error, objective, min(size, _DIRECTIONS))
+    landscape = Landscape(error, objective, min(size, DEFAULT_DIRECTIONS))
     if max_solves is None and steps is None and landscape.solves > 1:
-        max_solves = _DEFAULT_ESTIMATE_SOLVES
+        max_solves = DEFAULT_ESTIMATE_SOLVES
     if max_solves is not None:
         fixed = 1 + solves_clean_first(landscape, warm_start)
         spare = max_solves - fixed
@@ -126,4 +126,4 @@ def plan_search(
             )
         if landscape.solves:
             steps = min(steps or spare, spare // landscape.solves)
-    return Search(error, landscape, rule, steps or _DEFAULT_STEPS, history)
+    return Search(error, landscape, rule, steps or DEFAULT_STEPS, history)
