@@ -2,47 +2,76 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float, Inexact
+from jaxtyping import Array, Complex, Float, Inexact, Int
 
 # Below this |z| the closed forms cancel, and the Taylor series takes over.
 _SERIES_RADIUS = 2.0
 
 
-def coefficients(z: Inexact[Array, " *shape"]) -> tuple[Inexact[Array, " *shape"], ...]:
-    """E, E2, and Q, f1, f2, f3 divided by the step h, at z = hL, accurate to a few roundings."""
-    small = jnp.abs(z) < _SERIES_RADIUS
-    near, r = jnp.where(small, z, 0), 1 / jnp.where(small, 1, z)
-    terms = 14 if jnp.finfo(z.dtype).bits <= 32 else 25
+class Coefficients(NamedTuple):
+    """The weights of one ETDRK4 step of size h, for each mode, as Kassam and Trefethen name them.
 
-    def series(weight: Callable[[int], float]) -> Array:
-        total = jnp.zeros_like(near)
-        for n in reversed(range(terms)):
-            total = total * near + weight(n)
-        return total
+    Attributes:
+        full: exp(hL), which carries the state over the step.
+        half: exp(hL / 2), which carries it over half the step.
+        q: The weight of N in the three stages.
+        f1: The weight in the result of N at the start.
+        f2: The weight in the result of the two values of N at the midpoint. It counts twice.
+        f3: The weight in the result of N at the last stage.
+    """
 
-    full, half = jnp.exp(z), jnp.exp(z / 2)
-    fact = math.factorial
-    # Written in r = 1/z, so that a very stiff mode cannot overflow.
-    pairs = [
-        (series(lambda n: 0.5 ** (n + 1) / fact(n + 1)), (half - 1) * r),
-        (
-            series(lambda n: (n + 1) ** 2 / fact(n + 3)),
+    full: Inexact[Array, " *shape"]
+    half: Inexact[Array, " *shape"]
+    q: Inexact[Array, " *shape"]
+    f1: Inexact[Array, " *shape"]
+    f2: Inexact[Array, " *shape"]
+    f3: Inexact[Array, " *shape"]
+
+
+def coefficients(z: Inexact[Array, " *shape"], h: Inexact[Array, ""] | float = 1) -> Coefficients:
+    """The weights of a step of size h, at z = hL. They are accurate to a few roundings."""
+    is_small = jnp.abs(z) < _SERIES_RADIUS
+    # Each form gets a harmless argument where the other is used, which keeps gradients finite.
+    small_z = jnp.where(is_small, z, 0)
+    r = 1 / jnp.where(is_small, 1, z)
+    num_terms = 14 if jnp.finfo(z.dtype).bits <= 32 else 25
+
+    def weight(closed_form: Array, taylor_coefficient: Callable[[int], float]) -> Array:
+        series = jnp.zeros_like(z)
+        for n in reversed(range(num_terms)):
+            series = series * small_z + taylor_coefficient(n)
+        return h * jnp.where(is_small, series, closed_form)
+
+    full = jnp.exp(z)
+    half = jnp.exp(z / 2)
+    # The closed forms are written in r = 1/z, so that a very stiff mode cannot overflow.
+    return Coefficients(
+        full=full,
+        half=half,
+        q=weight(
+            (half - 1) * r,
+            lambda n: 0.5 ** (n + 1) / math.factorial(n + 1),
+        ),
+        f1=weight(
             r * (full * (1 + r * (4 * r - 3)) - r * (4 * r + 1)),
+            lambda n: (n + 1) ** 2 / math.factorial(n + 3),
         ),
-        (series(lambda n: (n + 1) / fact(n + 3)), r * r * (1 + 2 * r + full * (1 - 2 * r))),
-        (
-            series(lambda n: (1 - n) / fact(n + 3)),
+        f2=weight(
+            r * r * (1 + 2 * r + full * (1 - 2 * r)),
+            lambda n: (n + 1) / math.factorial(n + 3),
+        ),
+        f3=weight(
             r * (full * r * (4 * r - 1) - 1 - r * (4 * r + 3)),
+            lambda n: (1 - n) / math.factorial(n + 3),
         ),
-    ]
-    return full, half, *(jnp.where(small, a, b) for a, b in pairs)
+    )
 
 
 def to_real(y: Complex[Array, " *shape"]) -> Float[Array, "2 *shape"]:
@@ -56,11 +85,56 @@ def to_complex(y: Float[Array, "2 *shape"]) -> Complex[Array, " *shape"]:
 
 
 def _times(factor: Inexact[Array, "..."], y: Inexact[Array, "..."]) -> Inexact[Array, "..."]:
+    """The product, in the dtype of y. A real y with a complex factor is as `to_real` gives it."""
     if jnp.iscomplexobj(factor) and not jnp.iscomplexobj(y):
         return to_real(_times(factor, to_complex(y)))
     if jnp.iscomplexobj(y) and not jnp.iscomplexobj(factor):  # Two products, not four.
         return jax.lax.complex(_times(factor, y.real), _times(factor, y.imag))
     return jnp.broadcast_to(factor.astype(y.dtype), y.shape) * y
+
+
+class _ErrorSums(NamedTuple):
+    """The two parts of the error estimate, summed over the substeps of one Diffrax step.
+
+    Attributes:
+        stage_gap: The distance between N at the last stage of a substep and N at its result.
+        fourth_difference: Half the fourth difference of N over the first four substeps. It shows
+            an N that varies too fast for the step, to which the stage gap is blind.
+    """
+
+    stage_gap: Float[Array, " *shape"]
+    fourth_difference: Inexact[Array, " *shape"]
+
+
+class _Carry(NamedTuple):
+    y: Inexact[Array, " *shape"]
+    n_last_stage: Inexact[Array, " *shape"]
+    sums: _ErrorSums
+
+
+def _substep(
+    nonlinear: Callable[[Array, Array], Array],
+    weights: Coefficients,
+    t: Float[Array, ""],
+    dt: Float[Array, ""],
+    y: Array,
+) -> tuple[Array, Array, Array]:
+    """One ETDRK4 step. Returns the new state, N at the start, and N at the last stage."""
+    n_start = nonlinear(t, y)
+    carried = _times(weights.half, y)
+    a = carried + _times(weights.q, n_start)
+    n_a = nonlinear(t + dt / 2, a)
+    b = carried + _times(weights.q, n_a)
+    n_b = nonlinear(t + dt / 2, b)
+    c = _times(weights.half, a) + _times(weights.q, 2 * n_b - n_start)
+    n_c = nonlinear(t + dt, c)
+    new_y = (
+        _times(weights.full, y)
+        + _times(weights.f1, n_start)
+        + _times(2 * weights.f2, n_a + n_b)
+        + _times(weights.f3, n_c)
+    )
+    return new_y, n_start, n_c
 
 
 class ETDRK4(diffrax.AbstractSolver):
@@ -73,12 +147,19 @@ class ETDRK4(diffrax.AbstractSolver):
     Output between steps is interpolated linearly, which is poor for stiff modes. Step onto the
     times that you save, with `diffrax.StepTo` or `diffrax.ClipStepSizeController`.
 
+    Example:
+        ```python
+        solver = oa.ETDRK4(linear=jnp.array([-1000.0, -1.0]))
+        term = diffrax.ODETerm(lambda t, y, args: jnp.cos(y))
+        solution = diffrax.diffeqsolve(term, solver, t0=0.0, t1=1.0, dt0=0.1, y0=jnp.ones(2))
+        ```
+
     Attributes:
         linear: The diagonal of L, real or complex, broadcastable to the state. With a complex L
             the state is either complex, or real with the real and imaginary parts stacked on a
             leading axis of length 2. Diffrax warns about the former.
         substeps: How many equal ETDRK4 steps make one Diffrax step. They share their
-            coefficients, and Diffrax's work per step.
+            coefficients, and Diffrax's work per step. The default is 1.
     """
 
     linear: Inexact[Array, "..."] = eqx.field(converter=jnp.asarray)
@@ -111,43 +192,45 @@ class ETDRK4(diffrax.AbstractSolver):
         dtype = complex_dtype if jnp.iscomplexobj(self.linear) else y0.real.dtype
         # Diffrax's clock always runs forwards; the control carries the direction.
         h = jnp.asarray(terms.contr(t0, t1) / self.substeps).astype(dtype)
-        tick = jnp.asarray((t1 - t0) / self.substeps)
-        e, e2, *weights = coefficients(h * self.linear.astype(dtype))
-        q, f1, f2, f3 = (h * weight for weight in weights)
+        dt = jnp.asarray((t1 - t0) / self.substeps)
+        weights = coefficients(h * self.linear.astype(dtype), h)
 
-        # Two parts make the error estimate. The gap between the last stage and N at the new state
-        # is blind to an N that varies too fast for the step, which its fourth difference shows.
-        stencil = np.zeros(self.substeps + 1, y0.dtype)
+        def nonlinear(t: Float[Array, ""], y: Array) -> Array:
+            return terms.vf(t, y, args)
+
+        def advance(carry: _Carry, index: Int[Array, ""]) -> tuple[_Carry, None]:
+            t = t0 + dt * index.astype(dt.dtype)
+            y, n_start, n_last_stage = _substep(nonlinear, weights, t, dt, carry.y)
+            sums = self._add_to_sums(carry, n_start, index)
+            return _Carry(y=y, n_last_stage=jax.lax.stop_gradient(n_last_stage), sums=sums), None
+
+        zeros = jnp.zeros_like(y0)
+        sums = _ErrorSums(stage_gap=zeros.real, fourth_difference=zeros)
+        start = _Carry(y=y0, n_last_stage=zeros, sums=sums)
+        last, _ = jax.lax.scan(advance, start, jnp.arange(self.substeps))
+
+        if self.substeps >= 4:
+            # The earlier gaps stand in for that of the last substep, which saves a call of N.
+            sums = self._add_to_sums(last, last.n_last_stage, self.substeps)
+            stage_gap = sums.stage_gap * (self.substeps / (self.substeps - 1))
+        else:
+            sums = self._add_to_sums(last, nonlinear(t1, last.y), self.substeps)
+            stage_gap = sums.stage_gap
+        error_in_n = stage_gap + jnp.abs(sums.fourth_difference)
+        error = _times(jax.lax.stop_gradient(jnp.abs(weights.f3)), error_in_n)
+
+        results: Any = diffrax.RESULTS
+        result = results.where(jnp.isfinite(last.y).all(), results.successful, results.nonfinite)
+        return last.y, error.astype(y0.dtype), {"y0": y0, "y1": last.y}, None, result
+
+    def _add_to_sums(self, carry: _Carry, n: Array, index: Int[Array, ""] | int) -> _ErrorSums:
+        """Adds what N at the start of substep `index` says about the error."""
+        n = jax.lax.stop_gradient(n)
+        gap = jnp.where(index > 0, jnp.abs(n - carry.n_last_stage), 0)
+        stencil = np.zeros(self.substeps + 1, n.dtype)
         if self.substeps >= 4:
             stencil[:5] = np.array([1, -4, 6, -4, 1]) / 2
-
-        def observe(n_y: Array, n_c: Array, sums: tuple[Array, Array], index: Any):
-            n_y, n_c = jax.lax.stop_gradient((n_y, n_c))
-            gap = jnp.where(index > 0, jnp.abs(n_y - n_c), 0)
-            return sums[0] + gap, sums[1] + jnp.asarray(stencil)[index] * n_y
-
-        def substep(carry: tuple[Array, Array, tuple[Array, Array]], index: Array):
-            y, n_c, sums = carry
-            t = t0 + tick * index.astype(tick.dtype)
-            n_y = terms.vf(t, y, args)
-            sums = observe(n_y, n_c, sums, index)
-            decayed = _times(e2, y)
-            a = decayed + _times(q, n_y)
-            n_a = terms.vf(t + tick / 2, a, args)
-            n_b = terms.vf(t + tick / 2, decayed + _times(q, n_a), args)
-            n_c = terms.vf(t + tick, _times(e2, a) + _times(q, 2 * n_b - n_y), args)
-            y = _times(e, y) + _times(f1, n_y) + _times(2 * f2, n_a + n_b) + _times(f3, n_c)
-            return (y, jax.lax.stop_gradient(n_c), sums), None
-
-        zero = jnp.zeros_like(y0)
-        start = (y0, zero, (zero.real, zero))
-        (y1, n_c, sums), _ = jax.lax.scan(substep, start, jnp.arange(self.substeps))
-        if self.substeps >= 4:  # The gaps so far stand for the last one, which saves a call of N.
-            gap, difference = observe(n_c, n_c, sums, self.substeps)
-            gap = gap * (self.substeps / (self.substeps - 1))
-        else:
-            gap, difference = observe(terms.vf(t1, y1, args), n_c, sums, self.substeps)
-        error = _times(jax.lax.stop_gradient(jnp.abs(f3)), gap + jnp.abs(difference))
-        results: Any = diffrax.RESULTS
-        result = results.where(jnp.isfinite(y1).all(), results.successful, results.nonfinite)
-        return y1, error.astype(y0.dtype), {"y0": y0, "y1": y1}, None, result
+        return _ErrorSums(
+            stage_gap=carry.sums.stage_gap + gap,
+            fourth_difference=carry.sums.fourth_difference + jnp.asarray(stencil)[index] * n,
+        )

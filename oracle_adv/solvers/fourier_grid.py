@@ -13,20 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
 
+Field = Float[Array, " *points"]
+Spectrum = Complex[Array, " *modes"]
+
 
 class FourierGrid(eqx.Module):
-    """What a spectral equation needs: wavenumbers and transforms.
+    """The wavenumbers of a periodic grid, and the transforms between its fields and their modes.
 
-    Spectra hold only the modes that the 2/3 rule keeps, |m| <= 2 (N // 2) / 3 - 1 on each axis,
-    so both transforms dealias. The last axis holds m >= 0. Leading axes, such as species, pass
-    through. A coefficient is an amplitude: mode 0 is the mean.
+    The methods of an [`AbstractSpectralPDE`][oracle_adv.AbstractSpectralPDE] receive one. Its
+    spectra hold only the modes m that the 2/3 rule keeps, those with |m| <= `cutoff` on each axis,
+    so both transforms dealias. The last axis holds m = 0, ..., `cutoff`, since fields are real.
+    The others hold 0, ..., `cutoff` and then -`cutoff`, ..., -1. Leading axes, such as species,
+    pass through. Each coefficient is an amplitude, so mode 0 is the mean of the field.
 
     Attributes:
         num_dims: The number of axes.
-        num_points: N, the points on each axis. The end point is left out.
-        length: The period.
-        cutoff: The highest mode that is kept.
-        k: For each axis, the angular wavenumbers 2 pi m / length, shaped to broadcast.
+        num_points: The number of points on each axis. The end point is left out.
+        length: The period of each axis.
+        cutoff: The highest mode that is kept, 2 (`num_points` // 2) // 3 - 1.
+        k: For each axis, the angular wavenumbers 2 pi m / `length`, shaped to broadcast against a
+            spectrum.
     """
 
     num_dims: int = eqx.field(static=True)
@@ -38,13 +44,18 @@ class FourierGrid(eqx.Module):
     def __init__(
         self, num_dims: int, num_points: int, length: Float[Array, ""], *, complete: bool = False
     ):
-        """With `complete`, `k` covers every mode of a complex FFT and there are no transforms."""
-        self.num_dims, self.num_points, self.length = num_dims, num_points, length
-        self.cutoff = cutoff = 2 * (num_points // 2) // 3 - 1
+        """With `complete`, `k` covers every mode of a complex FFT, and no transform applies."""
+        cutoff = 2 * (num_points // 2) // 3 - 1
+        self.num_dims = num_dims
+        self.num_points = num_points
+        self.length = length
+        self.cutoff = cutoff
         if complete:
             modes = [np.fft.fftfreq(num_points, 1 / num_points)] * num_dims
         else:
-            modes = [np.r_[0 : cutoff + 1, -cutoff:0]] * (num_dims - 1) + [np.arange(cutoff + 1)]
+            non_negative = np.arange(cutoff + 1)
+            both_signs = np.concatenate([non_negative, np.arange(-cutoff, 0)])
+            modes = [both_signs] * (num_dims - 1) + [non_negative]
         mesh = np.meshgrid(*modes, indexing="ij", sparse=True)
         self.k = tuple(jnp.asarray(2 * np.pi * m, length.dtype) / length for m in mesh)
 
@@ -57,14 +68,14 @@ class FourierGrid(eqx.Module):
         """i k, the symbol of the derivative along an axis."""
         return 1j * self.k[axis].astype(np.promote_types(self.length.dtype, np.complex64))
 
-    def to_physical(self, u_hat: Complex[Array, "... modes"]) -> Float[Array, "... points"]:
+    def to_physical(self, u_hat: Spectrum) -> Field:
         """The field with these modes."""
         for axis in self._axes[:-1]:
             u_hat = self.widen(u_hat, axis)
         shape = (self.num_points,) * self.num_dims
         return jnp.fft.irfftn(u_hat * float(math.prod(shape)), shape, self._axes)
 
-    def to_spectral(self, u: Float[Array, "... points"]) -> Complex[Array, "... modes"]:
+    def to_spectral(self, u: Field) -> Spectrum:
         """The kept modes of a field."""
         u_hat = jnp.fft.rfftn(u, axes=self._axes)[..., : self.cutoff + 1]
         for axis in self._axes[:-1]:
@@ -77,48 +88,70 @@ class FourierGrid(eqx.Module):
             u_hat = jnp.concatenate([plane, u_hat[..., 1:]], axis=-1)
         return u_hat * (1 / self.num_points**self.num_dims)
 
-    def pointwise(
-        self, fn: Callable[[Array], Array], u_hat: Complex[Array, "... modes"]
-    ) -> Complex[Array, "... modes"]:
-        """`to_spectral(fn(to_physical(u_hat)))`, for an `fn` that treats all points alike.
+    def pointwise(self, fn: Callable[[Field], Field], u_hat: Spectrum) -> Spectrum:
+        """The modes of `fn(u)`, for a function that treats all points alike.
 
-        It is faster in one dimension on a CPU. `fn` may mix species. It gets the points in
-        several groups, so it must not read their positions, their neighbours or their mean.
+        It equals `to_spectral(fn(to_physical(u_hat)))`, and is faster in one dimension on a CPU.
+
+        Args:
+            fn: A function of the field, which may mix species. It gets the points in several
+                groups, so it must not read their positions, their neighbours or their mean.
+            u_hat: The modes of u.
         """
-        packs = self.num_dims == 1 and self.num_points % 2 == 0 and self.num_points > 8
-        if not packs or jax.default_backend() != "cpu":
+        can_pack = self.num_dims == 1 and self.num_points % 2 == 0 and self.num_points > 8
+        if not can_pack or jax.default_backend() != "cpu":
             return self.to_spectral(fn(self.to_physical(u_hat)))
-        # The even and the odd points are the two parts of a complex field of half the length. Its
-        # transforms are the faster kind, and `fn` needs no order among the points.
-        half, kept = self.num_points // 2, self.cutoff + 1
-        alone = half - self.cutoff  # Its first modes, on which no negative mode of u lands.
-        turn = 1j * np.exp(2j * np.pi * np.arange(kept) / self.num_points)
-        times = lambda factor, a: jnp.broadcast_to(factor.astype(a.dtype), a.shape) * a
-        reflect = lambda a: jnp.conj(jnp.flip(a, -1))
+        # A complex transform of half the length is faster than a real one, and `fn` does not need
+        # the points to be interleaved again.
+        packed = self._to_packed(u_hat)
+        even = fn(packed.real).astype(packed.real.dtype)
+        odd = fn(packed.imag).astype(packed.real.dtype)
+        return self._from_packed(jax.lax.complex(even, odd))
 
-        low, shared = jnp.split(times(half * (1 + turn), u_hat), [alone], -1)
-        negative = reflect(times(half * (1 - turn), u_hat)[..., 1:])
-        overlap, high = jnp.split(negative, [kept - alone], -1)
-        z = jnp.fft.ifft(jnp.concatenate([low, shared + overlap, high], -1))
+    def _to_packed(self, u_hat: Spectrum) -> Complex[Array, "*species half"]:
+        """The field's even points plus i times its odd points, in one dimension.
 
-        z_hat = jnp.fft.fft(jax.lax.complex(*(fn(u).astype(u.dtype) for u in (z.real, z.imag))))
-        low, shared, high = jnp.split(z_hat, [alone, kept], -1)
-        positive = jnp.concatenate([low, shared], -1)
-        negative = reflect(jnp.concatenate([shared, high, low[..., :1]], -1))
-        weights = np.conj([1 + turn, 1 - turn]) / (2 * self.num_points)
-        modes = times(weights[0], positive) + times(weights[1], negative)
+        On that grid of half the length, mode -m of the field lands on mode `half` - m. So the
+        lowest modes of the packed field come from the field's positive modes, the highest from its
+        negative ones, and those in the middle from both.
+        """
+        half = self.num_points // 2
+        num_low = half - self.cutoff
+        num_middle = self.cutoff + 1 - num_low
+        positive = _times(half * (1 + self._twiddle), u_hat)
+        negative = _reflect(_times(half * (1 - self._twiddle), u_hat)[..., 1:])
+        low, middle_positive = jnp.split(positive, [num_low], axis=-1)
+        middle_negative, high = jnp.split(negative, [num_middle], axis=-1)
+        middle = middle_positive + middle_negative
+        return jnp.fft.ifft(jnp.concatenate([low, middle, high], axis=-1))
+
+    def _from_packed(self, packed: Complex[Array, "*species half"]) -> Spectrum:
+        """The kept modes of a field that is packed as `_to_packed` returns it."""
+        num_low = self.num_points // 2 - self.cutoff
+        num_kept = self.cutoff + 1
+        low, middle, high = jnp.split(jnp.fft.fft(packed), [num_low, num_kept], axis=-1)
+        positive = jnp.concatenate([low, middle], axis=-1)
+        negative = _reflect(jnp.concatenate([middle, high, low[..., :1]], axis=-1))
+        weights = np.conj([1 + self._twiddle, 1 - self._twiddle]) / (2 * self.num_points)
+        modes = _times(weights[0], positive) + _times(weights[1], negative)
         # Rounding must not give the mean an imaginary part, which would grow unchecked.
-        return jax.lax.complex(modes.real, times(np.arange(kept) > 0, modes.imag))
+        all_but_mean = np.where(np.arange(num_kept) == 0, 0.0, 1.0)
+        return jax.lax.complex(modes.real, _times(all_but_mean, modes.imag))
+
+    @property
+    def _twiddle(self) -> Complex[np.ndarray, " modes"]:
+        """i times the phase that each mode gains from an even point to the next odd one."""
+        return 1j * np.exp(2j * np.pi * np.arange(self.cutoff + 1) / self.num_points)
 
     def widen(self, u_hat: Complex[Array, "..."], axis: int) -> Complex[Array, "..."]:
-        """From the kept modes of both signs to all N, along one axis."""
+        """Fills in zeros for the dropped modes, along an axis that holds modes of both signs."""
         positive, negative = jnp.split(u_hat, [self.cutoff + 1], axis)
         shape = list(u_hat.shape)
         shape[axis] = self.num_points - shape[axis]
         return jnp.concatenate([positive, jnp.zeros(shape, u_hat.dtype), negative], axis)
 
     def narrow(self, u_hat: Complex[Array, "..."], axis: int) -> Complex[Array, "..."]:
-        """The inverse of `widen`."""
+        """Removes the dropped modes along an axis. It is the inverse of `widen`."""
         cuts = [self.cutoff + 1, self.num_points - self.cutoff]
         positive, _, negative = jnp.split(u_hat, cuts, axis)
         return jnp.concatenate([positive, negative], axis)
@@ -126,6 +159,16 @@ class FourierGrid(eqx.Module):
     @property
     def _axes(self) -> tuple[int, ...]:
         return tuple(range(-self.num_dims, 0))
+
+
+def _times(factor: np.ndarray, modes: Array) -> Array:
+    """Multiplies along the last axis, in the dtype of the modes."""
+    return jnp.broadcast_to(factor.astype(modes.dtype), modes.shape) * modes
+
+
+def _reflect(modes: Spectrum) -> Spectrum:
+    """The conjugates, in reverse order along the last axis."""
+    return jnp.conj(jnp.flip(modes, axis=-1))
 
 
 def _mirror(u_hat: Complex[Array, "..."], axes: tuple[int, ...]) -> Complex[Array, "..."]:

@@ -13,10 +13,11 @@ from jaxtyping import Array, ArrayLike, Complex, Float
 from ..core import trees
 from ..core.arguments import check_positive
 from ..core.norms import nonzero
-from .fourier_grid import FourierGrid
-from .spectral import AbstractSpectralPDE, Field, Spectrum
+from .fourier_grid import Field, FourierGrid, Spectrum
+from .spectral import AbstractSpectralPDE
 
 
+# Checkpoints record the name of this function.
 def _diagonal_waves(x: Field, y: Field) -> Field:
     return 0.1 * (jnp.sin(2 * jnp.pi * (x + y)) + jnp.cos(2 * jnp.pi * (x + y)))
 
@@ -26,17 +27,46 @@ def _as_forcing(forcing: ArrayLike | Callable | None) -> Array | Callable | None
 
 
 class NavierStokes(AbstractSpectralPDE):
-    """w_t + v . grad w = viscosity laplacian w + forcing on a periodic square: w(0) to w(time).
+    """Incompressible flow on a periodic square, as a map from the vorticity w(0) to w(`time`).
 
-    The velocity is v = (d_y psi, -d_x psi) with -laplacian psi = w, and axis 0 is x. By default
-    the steps follow the flow's speed. A given `dt` runs plain ETDRK4 at that step.
-    [`AbstractSpectralPDE`][oracle_adv.AbstractSpectralPDE] describes the other keywords.
+    ```text
+    dw/dt + v . grad w = viscosity laplacian w + forcing
+    v = (d psi/dy, -d psi/dx),   -laplacian psi = w
+    ```
+
+    Here v is the velocity and psi the stream function. The input and the output have shape
+    `(num_points, num_points)`. Axis 0 is x, and both axes leave out their end point. The method is
+    pseudo-spectral in space, with the 2/3 rule against aliasing, and ETDRK4 in time.
+
+    Example:
+        ```python
+        oracle = oa.NavierStokes(num_points=32, viscosity=1e-3, time=2.0)
+        w0 = oa.random_field(jax.random.key(0), (32, 32), oa.LaplacianSpectrum(2.5, 7))
+        w2 = oracle(w0)  # The vorticity at time 2.
+        frames = oracle.frames(w0, interval=1.0)  # At times 0, 1 and 2.
+        ```
 
     Attributes:
-        viscosity: The kinematic viscosity, in length^2 / time.
-        forcing: An array on the grid, a function of the coordinates (x, y) over `length`, or
-            `None`. The default is 0.1 (sin + cos)(2 pi (x + y)). As in the paper's scheme, only
-            the modes that the 2/3 rule keeps are forced.
+        num_points: The number of grid points on each axis. The default is 256.
+        viscosity: The kinematic viscosity, in length^2 / time. It may be zero, and `jax.grad` can
+            differentiate with respect to it. The default is 1e-5.
+        forcing: A source of vorticity that is constant in time. It is an array on the grid, a
+            function `f(x, y)` of coordinates that run from 0 to 1, or `None` for no forcing. Only
+            the modes that the 2/3 rule keeps are forced. The default is
+            0.1 (sin(2 pi (x + y)) + cos(2 pi (x + y))).
+        length: The period of each axis. The default is 1.
+        time: The final time. The default is 19.
+        dt: The time step. With the default, `None`, the steps follow the speed of each flow. A
+            number runs plain ETDRK4 with the fewest equal steps that are no longer than it, and
+            an input for which they are too long gets the status `UNSTABLE`.
+        tolerance: With `dt=None`, the largest relative error estimate of a block of four steps.
+            The default, 2e-5, keeps the benchmark's flows within 5e-4 (relative) of the converged
+            solution on the same grid at time 19.
+        max_steps: The most time steps in one solve. An input that needs more gets the status
+            `MAX_STEPS`. The default is 200,000.
+        checkpoints: How many states a gradient keeps in memory. The steps between them are
+            computed again. The default, `None`, keeps twice `num_points` or 128, whichever is
+            more, within 64 MiB a sample.
     """
 
     num_dims: ClassVar[int] = 2
@@ -61,58 +91,83 @@ class NavierStokes(AbstractSpectralPDE):
             raise ValueError("`forcing` contains NaN or infinity.")
 
     def linear(self, grid: FourierGrid) -> Float[Array, "kx ky"]:
+        """The symbol of the diffusion."""
         return -jnp.asarray(self.viscosity, grid.length.dtype) * grid.k_squared
 
     def source(self, grid: FourierGrid) -> Spectrum | None:
-        if (forcing := self.forcing) is None:
+        """The modes of the forcing."""
+        forcing = self.forcing
+        if forcing is None:
             return None
         if callable(forcing):
             points = jnp.arange(self.num_points, dtype=grid.length.dtype) / self.num_points
-            forcing = forcing(*jnp.meshgrid(points, points, indexing="ij"))
+            x, y = jnp.meshgrid(points, points, indexing="ij")
+            forcing = forcing(x, y)
         return grid.to_spectral(jnp.asarray(forcing).astype(grid.length.dtype))
 
     def nonlinear(self, u_hat: Spectrum, grid: FourierGrid) -> Spectrum:
-        # Basdevant's form needs only u^2 - v^2 and 2uv, the two parts of (u + iv)^2. So two
-        # complex transforms do the work of five real ones.
+        """The modes of the advection, -v . grad w.
+
+        In Basdevant's form it needs only vx^2 - vy^2 and 2 vx vy, which are the real and the
+        imaginary part of (vx + i vy)^2. So two complex transforms do the work of five real ones.
+        """
         n, cutoff = grid.num_points, grid.cutoff
-        square = jnp.fft.fft2(_carried_velocity(u_hat, grid) ** 2)
-        _, square, _ = jnp.split(square, [cutoff + 2, 3 * cutoff + 3])  # The carrier has doubled.
-        positive, _, negative = jnp.split(square, [cutoff + 1, n - cutoff], 1)
-        opposite = _reflect(jnp.concatenate([negative, positive[:, :1]], 1))
-        factor = _wavenumbers(grid) ** 2 * (0.25j / n**2)
-        return _rotate(jnp.conj(factor) * positive + factor * opposite, cutoff)
+        square_hat = jnp.fft.fft2(_shifted_velocity(u_hat, grid) ** 2)
+        # Squaring has doubled the shift, so mode 0 along x is now in row 2 (cutoff + 1).
+        _, kept_rows, _ = jnp.split(square_hat, [cutoff + 2, 3 * cutoff + 3], axis=0)
+        positive, _, negative = jnp.split(kept_rows, [cutoff + 1, n - cutoff], axis=1)
+        # The modes at k and at -k together give those of the real and the imaginary part.
+        opposite = _reflect(jnp.concatenate([negative, positive[:, :1]], axis=1))
+        factor = _complex_wavenumbers(grid) ** 2 * (0.25j / n**2)
+        advection = jnp.conj(factor) * positive + factor * opposite
+        return _start_at_row(advection, cutoff)
 
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
-        carrier = np.exp(2j * np.pi * (grid.cutoff + 1) * np.fft.fftfreq(grid.num_points))
-        velocity = _carried_velocity(u_hat, grid) * carrier.conj()[:, None].astype(u_hat.dtype)
+        """The longest step that meets the CFL condition."""
+        shift = np.exp(2j * np.pi * (grid.cutoff + 1) * np.fft.fftfreq(grid.num_points))
+        velocity = _shifted_velocity(u_hat, grid) * shift.conj()[:, None].astype(u_hat.dtype)
         speed = jnp.max(jnp.abs(velocity.real) + jnp.abs(velocity.imag))
+        highest_wavenumber = grid.k[1][0, -1]
         # RK4's limit of 2.8 would hold if the top speed were everywhere. Solves fail from 3.5.
-        return 3.2 / (speed * grid.k[1][0, -1])
+        return 3.2 / (speed * highest_wavenumber)
 
 
-def _carried_velocity(w_hat: Spectrum, grid: FourierGrid) -> Complex[Array, "points points"]:
-    """u + iv on the grid, times the wave of mode `cutoff + 1` along x.
+def _shifted_velocity(w_hat: Spectrum, grid: FourierGrid) -> Complex[Array, "points points"]:
+    """The field vx + i vy on the grid, with its modes along x shifted up by `cutoff + 1`.
 
-    With that carrier the modes along x lie in one piece, in which -m mirrors m. That saves copies.
+    An FFT keeps the negative modes at the far end of an axis. After the shift they lie in one
+    piece with the positive ones, in rising order, where a flip exchanges m and -m. That saves
+    copies. On the grid, the shift is a factor exp(2 pi i (cutoff + 1) x / length).
     """
-    n, k = grid.num_points, _wavenumbers(grid)
+    n = grid.num_points
+    k = _complex_wavenumbers(grid)
     scale = n**2 / nonzero(k.real**2 + k.imag**2)
-    symbol = jax.lax.complex(k.real * scale, k.imag * scale)
-    w_hat = _rotate(w_hat, grid.cutoff + 1)
-    gap, zeros = n - len(w_hat), lambda *shape: jnp.zeros(shape, w_hat.dtype)
-    negative = _reflect((-jnp.conj(symbol) * w_hat)[:, 1:])
-    rows = jnp.concatenate([symbol * w_hat, zeros(len(w_hat), gap), negative], 1)
-    return jnp.fft.ifft2(jnp.concatenate([zeros(1, n), rows, zeros(gap - 1, n)]))
+    velocity_symbol = jax.lax.complex(k.real * scale, k.imag * scale)
+
+    w_hat = _start_at_row(w_hat, grid.cutoff + 1)
+    num_kept = len(w_hat)
+    positive = velocity_symbol * w_hat
+    negative = _reflect((-jnp.conj(velocity_symbol) * w_hat)[:, 1:])
+    dropped = jnp.zeros((num_kept, n - num_kept), w_hat.dtype)
+    kept_rows = jnp.concatenate([positive, dropped, negative], axis=1)
+
+    rows_before = jnp.zeros((1, n), w_hat.dtype)
+    rows_after = jnp.zeros((n - num_kept - 1, n), w_hat.dtype)
+    return jnp.fft.ifft2(jnp.concatenate([rows_before, kept_rows, rows_after], axis=0))
 
 
-def _wavenumbers(grid: FourierGrid) -> Spectrum:
-    """kx + i ky, with kx in rising order."""
-    return jax.lax.complex(*jnp.broadcast_arrays(_rotate(grid.k[0], grid.cutoff + 1), grid.k[1]))
+def _complex_wavenumbers(grid: FourierGrid) -> Spectrum:
+    """The numbers kx + i ky of the kept modes, with kx in rising order."""
+    kx, ky = jnp.broadcast_arrays(_start_at_row(grid.k[0], grid.cutoff + 1), grid.k[1])
+    return jax.lax.complex(kx, ky)
 
 
-def _rotate(modes: Array, first: int) -> Array:
-    return jnp.concatenate(jnp.split(modes, [first])[::-1])
+def _start_at_row(modes: Array, row: int) -> Array:
+    """Rolls the rows so that this one comes first."""
+    before, after = jnp.split(modes, [row])
+    return jnp.concatenate([after, before])
 
 
 def _reflect(modes: Spectrum) -> Spectrum:
+    """The conjugates of the modes at -k, for modes that lie in rising order."""
     return jnp.conj(jnp.flip(modes))

@@ -3,13 +3,13 @@
 import abc
 import dataclasses
 import math
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float, Inexact, Int
+from jaxtyping import Array, Float, Inexact, Int
 
 from ..core import trees
 from ..core.arguments import check_count, check_positive
@@ -18,36 +18,53 @@ from ..core.status import Solution, Status
 from ..fields.resampling import resample
 from ..oracles.protocol import AbstractJaxOracle, AbstractTimeOracle, GridLayout, check_input_shape
 from ..oracles.rollout import Rollout
-from .etdrk4 import to_complex, to_real
-from .fourier_grid import FourierGrid
+from .etdrk4 import to_real
+from .fourier_grid import Field, FourierGrid, Spectrum
 from .stepping import fixed_step_count, integrate
 
-Field = Float[Array, " *shape"]
-Spectrum = Complex[Array, " *modes"]
-
 _CHECKPOINT_BYTES = 2**26
+_MIN_CHECKPOINTS = 16
 
 
 class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
-    """The map from u(0) to u(time) for du/dt = L u + N(u) on a periodic grid, by ETDRK4.
+    """The base class for an equation du/dt = L u + N(u) on a periodic grid.
 
-    Subclass it with `num_dims`, `linear` and `nonlinear`, and get both derivative modes, step
-    control and status. Modes that the 2/3 rule drops evolve under L alone. Axis 0 is x.
+    An instance is an oracle that maps u(0) to u(`time`). L is a linear operator that is diagonal
+    in Fourier space, such as diffusion, and N is everything else. Give `num_dims`, `linear` and
+    `nonlinear`, and the base class adds ETDRK4 time stepping, step size control, both modes of
+    differentiation and a status. Axis 0 of the grid is x. The modes that the 2/3 rule drops evolve
+    under L alone.
+
+    Example:
+        ```python
+        class KuramotoSivashinsky(oa.AbstractSpectralPDE):
+            num_dims = 1
+
+            def linear(self, grid):
+                return grid.k_squared - grid.k_squared**2
+
+            def nonlinear(self, u_hat, grid):
+                return -0.5 * grid.derivative() * grid.pointwise(jnp.square, u_hat)
+
+        oracle = KuramotoSivashinsky(num_points=128, length=50.0, time=10.0)
+        ```
 
     Attributes:
-        num_dims: The number of space dimensions: a class variable.
-        num_species: `None` for one field; else inputs have a leading axis of this length.
-        num_points: Points on each axis, without the end point.
+        num_dims: The number of space dimensions. It is a class variable.
+        num_species: The number of fields, which then lie on a leading axis of the input. It is a
+            class variable. The default, `None`, is one field with no such axis.
+        num_points: The number of grid points on each axis. The end point is left out.
         length: The period of each axis.
         time: The final time.
-        dt: `None` gives each input the steps that it needs. A number fixes them: the fewest equal
-            steps that are no longer than this.
+        dt: The time step. With the default, `None`, each input gets the steps that it needs. A
+            number gives the fewest equal steps that are no longer than it.
         tolerance: With `dt=None`, the largest relative error estimate of a block of four steps.
-            The final error is about proportional to it.
-        max_steps: The most time steps that one solve may take.
-        checkpoints: How many states a gradient keeps. Steps between them are recomputed. The
-            default is 64 in one dimension; in more it is twice `num_points`, at least 128. It
-            stays within 64 MiB a sample.
+            The final error is about proportional to it. The default is 1e-6.
+        max_steps: The most time steps in one solve. The default is 200,000.
+        checkpoints: How many states a gradient keeps in memory. The steps between them are
+            computed again. The default, `None`, keeps 64 in one dimension. In more it keeps twice
+            `num_points` or 128, whichever is more. It keeps fewer, down to 16, where those would
+            take more than 64 MiB a sample.
     """
 
     num_dims: eqx.AbstractClassVar[int]
@@ -74,7 +91,8 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
             check_count("checkpoints", self.checkpoints)
         if self.dt is not None:
             check_positive("dt", self.dt)
-            if (steps := fixed_step_count(self.time, self.dt)) > self.max_steps:
+            steps = fixed_step_count(self.time, self.dt)
+            if steps > self.max_steps:
                 raise ValueError(
                     f"`dt={self.dt}` needs {steps} steps, more than `max_steps={self.max_steps}`."
                 )
@@ -92,26 +110,33 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         return None
 
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
-        """A stability limit on the step. Replace it with your own, such as a CFL condition.
+        """The longest stable step from this state. Override it, for instance with a CFL condition.
 
-        The error estimate sees only what changes, in the modes that the solution contains. A limit
-        also keeps derivatives right in other directions. The default follows how fast N responds
-        to u itself, as is needed once a solution has come to rest. It leaves out modes that L damps
-        within a hundredth of `time`, where a large N is usually in balance with L.
+        The error estimate sees only the modes that the solution contains, and only while they
+        change. A step that it accepts can still be unstable for a perturbation, which would spoil
+        the derivatives. This limit prevents that.
+
+        The default measures how fast N responds to a change along u itself, which is what a
+        solution needs once it has come to rest. It leaves out the modes that L damps within a
+        hundredth of `time`, where a large N is usually in balance with L.
         """
         damping = jnp.maximum(-jnp.real(self.linear(grid)), 0).astype(grid.length.dtype)
-        weights = jnp.broadcast_to(1 / (1 + (damping * self.time / 100) ** 2), u_hat.shape)
-        weights, nudge = weights.astype(u_hat.dtype), 0.01 * u_hat
-        nudge = jnp.where(jnp.all(nudge == 0), 1e-4 * weights, nudge)
-        change = self.nonlinear(u_hat + nudge, grid) - self.nonlinear(u_hat, grid)
-        limit = 2.5 * norm(to_real(nudge)) / norm(to_real(weights * change.astype(u_hat.dtype)))
+        weights = 1 / (1 + (damping * self.time / 100) ** 2)
+        weights = jnp.broadcast_to(weights, u_hat.shape).astype(u_hat.dtype)
+        perturbation = 0.01 * u_hat
+        perturbation = jnp.where(jnp.all(perturbation == 0), 1e-4 * weights, perturbation)
+        response = self.nonlinear(u_hat + perturbation, grid) - self.nonlinear(u_hat, grid)
+        response = weights * response.astype(u_hat.dtype)
+        limit = 2.5 * norm(to_real(perturbation)) / norm(to_real(response))
         return jnp.where(limit > 0, limit, jnp.inf).astype(grid.length.dtype)
 
     def drift(self, u_hat: Spectrum, grid: FourierGrid) -> tuple[Spectrum, Spectrum] | None:
-        """An optional change of frame that allows longer steps, used when `dt` is `None`.
+        """An optional change to a moving frame that allows longer steps, used when `dt` is `None`.
 
-        Returns a constant part to take out before the solve and put back after it, and the
-        symbol of the motion that this part causes.
+        Returns:
+            `None` for no change, or a pair. The first holds the modes of a constant flow, which is
+                taken out before the solve and put back after it. The second is the symbol of the
+                motion that this flow causes, which is applied to the result.
         """
         return None
 
@@ -126,12 +151,19 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         return GridLayout(self.num_dims, self.num_points, periodic=True)
 
     def finer(self) -> Self:
-        """Array fields that are shaped like the grid, such as a forcing, are resampled."""
-        shape, fine = (self.num_points,) * self.num_dims, (2 * self.num_points,) * self.num_dims
-        on_grid = lambda leaf: np.shape(leaf)[-self.num_dims :] == shape
-        finer = jax.tree.map(lambda leaf: resample(leaf, fine) if on_grid(leaf) else leaf, self)
+        """The same equation with twice the points on each axis, and a tighter tolerance.
+
+        Array fields that are shaped like the grid, such as a forcing, are resampled.
+        """
+        coarse_shape = (self.num_points,) * self.num_dims
+        fine_shape = (2 * self.num_points,) * self.num_dims
+
+        def refine(leaf: Any) -> Any:
+            is_on_grid = np.shape(leaf)[-self.num_dims :] == coarse_shape
+            return resample(leaf, fine_shape) if is_on_grid else leaf
+
         return trees.replace(
-            finer,
+            jax.tree.map(refine, self),
             num_points=2 * self.num_points,
             dt=None,
             tolerance=self.tolerance / 4,
@@ -139,20 +171,31 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         )
 
     def over(self, interval: float) -> Self:
-        share = math.ceil(self._checkpoints() * min(1, interval / self.time))
-        checkpoints = min(self._checkpoints(), max(share, 16))
+        """The same equation up to the time `interval`, with that share of the checkpoints."""
+        available = self._num_checkpoints()
+        share = math.ceil(available * min(1, interval / self.time))
+        checkpoints = min(available, max(share, _MIN_CHECKPOINTS))
         return trees.replace(self, time=interval, checkpoints=checkpoints)
 
     def evaluate(self, x: Field, *, forward_mode: bool) -> Solution:
-        return self._integrate(x, forward_mode)[0]
+        solution, _ = self._integrate(x, forward_mode=forward_mode)
+        return solution
 
     @eqx.filter_jit
     def num_steps(self, x: Field) -> Int[Array, ""]:
         """How many time steps this input takes, rejected ones included."""
-        return self._integrate(trees.as_floats(x, "x"), False)[1]
+        _, num_steps = self._integrate(trees.as_floats(x, "x"), forward_mode=False)
+        return num_steps
 
     def frames(self, x: Field, interval: float) -> Float[Array, "frames *shape"]:
-        """The states at 0, interval, 2 interval, ..., `time`, on axis 0. NaN on failure."""
+        """The states at the times 0, `interval`, 2 `interval`, ..., `time`, stacked on axis 0.
+
+        They are NaN if the solve fails.
+
+        Args:
+            x: The initial state.
+            interval: The time between frames. It must divide `time`.
+        """
         check_positive("interval", interval)
         count = round(self.time / interval)
         if not math.isclose(count * interval, self.time, rel_tol=1e-6):
@@ -168,61 +211,78 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         if status != Status.UNSTABLE:
             return ""
         # Only a solve can tell that a step is stable, so halve until one is.
-        steps = fixed_step_count(self.time, self.dt or self.time)
-        while (steps := 2 * steps) <= self.max_steps:
+        steps = 2 * fixed_step_count(self.time, self.dt or self.time)
+        while steps <= self.max_steps:
             dt = float(f"{self.time / steps:.2g}")
-            finer = trees.replace(self, dt=dt, max_steps=2 * self.max_steps)
-            if jnp.isfinite(finer(x)).all():
+            trial = trees.replace(self, dt=dt, max_steps=2 * self.max_steps)
+            if jnp.isfinite(trial(x)).all():
                 return f"`dt={self.dt}` is too long for this input. Use `dt={dt}`, or `dt=None`."
+            steps *= 2
         return f"No step within `max_steps={self.max_steps}` is stable for this input."
 
-    def _checkpoints(self) -> int:
+    def _num_checkpoints(self) -> int:
+        if self.checkpoints is not None:
+            return self.checkpoints
         state_bytes = 4 * math.prod(self.shape) * (2 / 3) ** self.num_dims
-        most = 64 if self.num_dims == 1 else max(128, 2 * self.num_points)
-        return self.checkpoints or int(np.clip(_CHECKPOINT_BYTES / state_bytes, 16, most))
+        wanted = 64 if self.num_dims == 1 else max(128, 2 * self.num_points)
+        return int(np.clip(_CHECKPOINT_BYTES / state_bytes, _MIN_CHECKPOINTS, wanted))
 
-    def _integrate(self, x: Field, forward_mode: bool) -> tuple[Solution, Int[Array, ""]]:
+    def _integrate(self, x: Field, *, forward_mode: bool) -> tuple[Solution, Int[Array, ""]]:
+        """The state at `time`, and the number of steps that were tried."""
         check_input_shape(self, x, self.shape)
         grid = FourierGrid(self.num_dims, self.num_points, jnp.asarray(self.length, x.dtype))
         u_hat = grid.to_spectral(x)
         drift = self.drift(u_hat, grid) if self.dt is None else None
+        if drift is None:
+            final, num_steps = self._advance(u_hat, grid, forward_mode)
+            u_hat = final.value
+        else:
+            constant_flow, motion = drift
+            final, num_steps = self._advance(u_hat - constant_flow, grid, forward_mode)
+            u_hat = final.value * jnp.exp(self.time * motion) + constant_flow
+        value = grid.to_physical(u_hat) + self._dropped_modes(x, grid)
+        return Solution(value, final.status), num_steps
+
+    def _advance(
+        self, u_hat: Spectrum, grid: FourierGrid, forward_mode: bool
+    ) -> tuple[Solution, Int[Array, ""]]:
+        """The kept modes at `time`, and the number of steps that were tried."""
         source = self.source(grid)
 
-        def nonlinear(y: Spectrum) -> Spectrum:
-            term = self.nonlinear(y, grid)
-            if term.shape != y.shape:
+        def forced_nonlinear(u_hat: Spectrum) -> Spectrum:
+            term = self.nonlinear(u_hat, grid)
+            if term.shape != u_hat.shape:
                 raise ValueError(
-                    f"`nonlinear` returns shape {term.shape}, but the modes have {y.shape}. "
+                    f"`nonlinear` returns shape {term.shape}, but the modes have {u_hat.shape}. "
                     "Transform a field back with `grid.to_spectral`."
                 )
-            return (term if source is None else term + source).astype(y.dtype)
+            if source is not None:
+                term = term + source
+            return term.astype(u_hat.dtype)
 
-        solution, steps = integrate(
-            self.linear(grid),
-            nonlinear,
-            lambda y: self.max_step(to_complex(y), grid),
-            to_real(u_hat if drift is None else u_hat - drift[0]),
+        return integrate(
+            u_hat,
+            linear=self.linear(grid),
+            nonlinear=forced_nonlinear,
+            max_step=lambda u_hat: self.max_step(u_hat, grid),
             time=self.time,
             dt=self.dt,
             tolerance=self.tolerance,
             max_steps=self.max_steps,
-            checkpoints=self._checkpoints(),
+            checkpoints=self._num_checkpoints(),
             forward_mode=forward_mode,
         )
-        u_hat = to_complex(solution.value)
-        if drift is not None:
-            u_hat = u_hat * jnp.exp(self.time * drift[1]) + drift[0]
-        value = grid.to_physical(u_hat) + self._dropped_modes(x, grid)
-        return Solution(value, solution.status), steps
 
     def _dropped_modes(self, x: Field, grid: FourierGrid) -> Field:
-        """The part of the solution above the cutoff."""
+        """The part of the solution above the cutoff, which evolves under L alone."""
         axes = tuple(range(-self.num_dims, 0))
+        mode_numbers = np.abs(np.fft.fftfreq(self.num_points, 1 / self.num_points))
+        highest_mode = np.max(np.meshgrid(*[mode_numbers] * self.num_dims), axis=0)
+        is_dropped = jnp.broadcast_to(highest_mode > grid.cutoff + 0.5, x.shape)
+
         complete = FourierGrid(self.num_dims, self.num_points, grid.length, complete=True)
-        modes = np.abs(np.fft.fftfreq(self.num_points, 1 / self.num_points))
-        dropped = np.max(np.meshgrid(*[modes] * self.num_dims), axis=0) > grid.cutoff + 0.5
-        dropped = jnp.broadcast_to(dropped, x.shape)
-        symbol = jnp.where(dropped, jnp.broadcast_to(self.linear(complete), x.shape), 0)
+        # A kept mode may grow under L until it overflows, which would make the gradient NaN.
+        symbol = jnp.where(is_dropped, jnp.broadcast_to(self.linear(complete), x.shape), 0)
         x_hat = jnp.fft.fftn(x.astype(np.promote_types(x.dtype, np.complex64)), axes=axes)
-        evolved = jnp.where(dropped, x_hat * jnp.exp(self.time * symbol).astype(x_hat.dtype), 0)
-        return jnp.fft.ifftn(evolved, axes=axes).real
+        evolved = x_hat * jnp.exp(self.time * symbol).astype(x_hat.dtype)
+        return jnp.fft.ifftn(jnp.where(is_dropped, evolved, 0), axes=axes).real
