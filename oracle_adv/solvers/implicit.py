@@ -15,26 +15,35 @@ from ..core.arguments import check_count, check_positive
 from ..core.norms import nonzero, norm
 from ..core.status import Solution, Status, require
 from ..oracles.protocol import AbstractJaxOracle
-from .linear_solves import inverse, solve_linear
+from .linear_solves import LinearMap, approximate_inverse, solve_linear
 
 Vector = Float[Array, " size"]
 
 
 class ImplicitOracle(AbstractJaxOracle):
-    """The u with residual(u, x) = 0, by Newton's method, differentiated implicitly in both modes.
+    """A steady problem, as a map from x to the u that solves `residual(u, x) = 0`.
 
-    The units of u and of the residual do not matter. Newton's method is not damped: where it does
-    not converge from the guess, the status is `NOT_CONVERGED`.
+    Newton's method finds u, and derivatives are implicit: each VJP or JVP is one more linear
+    solve. The units of u and of the residual do not matter. The method is not damped, so it needs
+    a fair guess. Where it does not converge, the status is `NOT_CONVERGED`.
+
+    Example:
+        ```python
+        cube_root = oa.ImplicitOracle(lambda u, x: u**3 - x, guess=jnp.ones(2))
+        u = cube_root(jnp.array([8.0, 27.0]))  # [2, 3]
+        ```
 
     Attributes:
-        residual: A JAX function of (u, x), with as many entries as u.
-        guess: Where Newton's method starts: a value of u, or a function of x.
-        tolerance: The relative size of the last update at which to stop. The default is 1e-4 in
-            float32 and 1e-9 in float64; the error is far smaller, since Newton's method squares it.
-        max_steps: The most Newton steps.
-        linear_solver: Any Lineax solver for square systems, whose tolerances count as relative.
-            The default is LU up to 2048 unknowns, and matrix-free BiCGStab above that. To
-            precondition, apply the preconditioner to the residual.
+        residual: A JAX function of (u, x) that returns as many entries as u has. Both arguments
+            may be pytrees.
+        guess: Where Newton's method starts. It is a value of u, or a function from x to one.
+        tolerance: The method stops when its last update is below this, relative to u. The error
+            is far smaller, since each step squares it. The default, `None`, means 1e-4 in float32
+            and 1e-9 in float64.
+        max_steps: The most Newton steps. The default is 50.
+        linear_solver: Any Lineax solver for square systems. Its tolerances count as relative. The
+            default, `None`, is LU up to 2048 unknowns, and matrix-free BiCGStab above that. To
+            precondition it, apply the preconditioner inside `residual`.
     """
 
     has_vjp: ClassVar[bool] = True
@@ -54,38 +63,51 @@ class ImplicitOracle(AbstractJaxOracle):
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         guess = self.guess(x) if callable(self.guess) else self.guess
         guess = jax.lax.stop_gradient(trees.cast(guess, trees.dtype_of(x)))
-        start = trees.flatten(guess)
-        single = jnp.finfo(start.dtype).bits <= 32
-        tolerance = self.tolerance or (1e-4 if single else 1e-9)
 
-        def residual(u: Vector) -> Vector:
-            r = trees.flatten(self.residual(trees.unflatten(u, guess), x)).astype(u.dtype)
-            if r.size != u.size:
-                raise ValueError(f"`residual` has {r.size} entries, but `guess` has {u.size}.")
-            return r
+        def flat_residual(u: Vector) -> Vector:
+            value = trees.flatten(self.residual(trees.unflatten(u, guess), x)).astype(u.dtype)
+            if value.size != u.size:
+                raise ValueError(f"`residual` has {value.size} entries, but `guess` has {u.size}.")
+            return value
 
-        def find_root(residual: Callable[[Vector], Vector], u: Vector) -> Vector:
-            def newton(u: Vector) -> Vector:
-                r, jacobian = jax.linearize(residual, u)
-                return u - inverse(jacobian, r, self.linear_solver)(r)
+        def tangent_solve(jacobian: LinearMap, b: Vector) -> Vector:
+            return solve_linear(jacobian, b, self.linear_solver)
 
-            # As a fixed point it ends on the update alone. The residual has no natural scale, and
-            # on a fine grid rounding keeps it large. The first step sets the scale of u.
-            u = newton(u)
-            size = nonzero(norm(u, jnp.inf))
-            found = optx.fixed_point(
-                lambda v, _: newton(size * v) / size,
-                optx.FixedPointIteration(tolerance, tolerance, _max_norm),
-                u / size,
-                max_steps=self.max_steps,
-                throw=False,
-            )
-            return trees.nan_unless(found.result == optx.RESULTS.successful, size * found.value)
-
-        tangent_solve = lambda jacobian, b: solve_linear(jacobian, b, self.linear_solver)
-        u = jax.lax.custom_root(residual, start, find_root, tangent_solve)
+        u = jax.lax.custom_root(
+            flat_residual, trees.flatten(guess), solve=self._find_root, tangent_solve=tangent_solve
+        )
         status = require(trees.all_finite(u), Status.NOT_CONVERGED)
         return Solution(trees.unflatten(u, guess), status)
+
+    def _find_root(self, residual: Callable[[Vector], Vector], guess: Vector) -> Vector:
+        """The root that Newton's method finds from the guess, or NaN.
+
+        The method is written as a fixed-point iteration, so that it stops on the size of its
+        update alone. A root finder would also want a small residual. But the residual has no
+        natural scale, and on a fine grid rounding keeps it large.
+        """
+        tolerance = self.tolerance or (1e-4 if jnp.finfo(guess.dtype).bits <= 32 else 1e-9)
+
+        def newton_step(u: Vector) -> Vector:
+            value, jacobian = jax.linearize(residual, u)
+            inverse = approximate_inverse(jacobian, like=value, solver=self.linear_solver)
+            return u - inverse(value)
+
+        # The guess may be zero, so the first step sets the scale of u.
+        first = newton_step(guess)
+        scale = nonzero(norm(first, jnp.inf))
+
+        def scaled_step(scaled_u: Vector, args: None) -> Vector:
+            return newton_step(scale * scaled_u) / scale
+
+        found = optx.fixed_point(
+            scaled_step,
+            optx.FixedPointIteration(rtol=tolerance, atol=tolerance, norm=_max_norm),
+            y0=first / scale,
+            max_steps=self.max_steps,
+            throw=False,
+        )
+        return trees.nan_unless(found.result == optx.RESULTS.successful, scale * found.value)
 
     def advice(self, x: PyTree[Array], status: Status) -> str:
         if status != Status.NOT_CONVERGED:
@@ -94,5 +116,5 @@ class ImplicitOracle(AbstractJaxOracle):
 
 
 def _max_norm(v: Vector) -> Float[Array, ""]:
-    """Optimistix keeps this in the default dtype, which need not be the problem's."""
+    """The largest entry, in JAX's default dtype, as Optimistix needs whatever the problem's."""
     return norm(v, jnp.inf).astype(float)

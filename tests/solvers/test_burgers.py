@@ -96,7 +96,9 @@ def test_the_gradient_is_close_to_that_of_the_converged_solve(dtype, rng):
 
 
 def test_the_gradient_reaches_the_viscosity(x64):
-    loss = lambda nu: jnp.sum(oa.Burgers(64, viscosity=nu)(smooth_noise(4, 64)) ** 2)
+    def loss(nu):
+        return jnp.sum(oa.Burgers(64, viscosity=nu)(smooth_noise(4, 64)) ** 2)
+
     difference = (loss(0.02 + 1e-8) - loss(0.02 - 1e-8)) / 2e-8
     assert float(jax.grad(loss)(0.02)) == pytest.approx(float(difference), rel=1e-5)
 

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import pytest
 import scipy.sparse as sparse
@@ -8,7 +9,6 @@ from scipy.ndimage import gaussian_filter
 from scipy.sparse.linalg import spsolve
 
 import oracle_adv as oa
-from oracle_adv.solvers.linear_solves import solve_definite
 
 
 def direct(a, source=1.0):
@@ -69,12 +69,6 @@ def test_tangents_and_cotangents_of_any_size(rng):
     assert not np.any(pullback(0 * w))
 
 
-@pytest.mark.parametrize(("operator", "b"), [(np.nan, 1.0), (1.0, np.nan)])
-def test_nan_in_the_linear_problem_is_no_success(operator, b):
-    b = jnp.ones(4, jnp.float32).at[0].set(b)
-    assert np.isnan(solve_definite(lambda y: operator * y, b, lambda r: r, 1e-5, 10)).all()
-
-
 def test_a_contrast_beyond_float32_is_refused(x64):
     oracle, block = oa.Darcy(17), np.pad(np.ones((4, 4), bool), (6, 7))
     xs = np.stack([np.where(block, contrast, 1) for contrast in (1e8, 1e12)])
@@ -96,6 +90,68 @@ def test_bad_samples_do_not_abort_their_batch():
     assert "positive" in oracle.explain(xs[1]) and "contrast" in oracle.explain(slow)
 
 
+LINEAX_SOLVERS = [lx.CG(1e-4, 1e-4), lx.GMRES(1e-3, 1e-3), lx.Cholesky(), lx.LU()]
+
+
+def name_of(solver):
+    return type(solver).__name__
+
+
+@pytest.mark.parametrize("solver", LINEAX_SOLVERS, ids=name_of)
+def test_any_lineax_solver_matches_a_sparse_direct_solve(solver, dtype):
+    xs = np.stack([binary(17), binary(17, 1, 100)]).astype(dtype)
+    for a, u in zip(xs, jax.vmap(oa.Darcy(17, linear_solver=solver))(xs), strict=True):
+        assert u.dtype == dtype and gap(u, direct(a)) < (1e-5 if dtype is np.float32 else 1e-11)
+
+
+def test_lineax_cg_sees_no_breakdown_on_a_large_grid():
+    a = binary(301)
+    assert gap(oa.Darcy(301, linear_solver=lx.CG(1e-4, 1e-4))(a), direct(a)) < 1e-5
+
+
+@pytest.mark.parametrize("solver", [lx.CG(1e-4, 1e-4), lx.Cholesky()], ids=name_of)
+def test_derivatives_with_a_lineax_solver_at_any_scale(solver, rng):
+    oracle, a = oa.Darcy(17, linear_solver=solver), binary(17)
+    v, w = rng.normal(size=(2, 17, 17)).astype(np.float32)
+    step = 1e-4 * np.float64(v)
+    expected = (direct(a + step) - direct(a - step)) / 2e-4
+    _, pullback = oracle.vjp(a)
+    for scale in (1e-13, 1.0, 1e13):
+        assert gap(np.float64(oracle.jvp(a, scale * v)[1]) / scale, expected) < 1e-4
+        gradient = np.float64(pullback(scale * w)) / scale
+        assert np.vdot(gradient, v) == pytest.approx(np.vdot(w, expected), rel=1e-3)
+    assert not np.any(pullback(0 * w))
+
+
+def test_a_failure_of_a_lineax_solver_is_a_status_for_that_sample():
+    oracle = oa.Darcy(17, linear_solver=lx.CG(1e-4, 1e-4, max_steps=20))
+    good, slow = binary(17), np.exp(2 * latent(17))
+    xs = np.stack([good, slow, -good])
+    codes = [oa.Status(code).name for code in oa.label(oracle, xs).status.tolist()]
+    assert codes == ["OK", "NOT_CONVERGED", "INVALID_INPUT"]
+    gradients = jax.vmap(jax.grad(lambda a: jnp.sum(oracle(a))))(xs)
+    assert gap(gradients[0], oa.Darcy(17).vjp(good)[1](np.ones_like(good))) < 1e-4
+    assert np.isnan(gradients[1:]).all()
+    assert "CG failed" in oracle.explain(slow)
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [lx.CG(0.3, 0.3), lx.CG(0.0, 0.0, max_steps=1), lx.BiCGStab(10.0, 10.0), lx.Cholesky()],
+    ids=["loose", "one step", "stops at once", "direct"],
+)
+def test_a_solver_that_claims_success_is_not_believed(solver):
+    xs = np.stack([binary(17, 1, contrast) for contrast in (2, 30, 1e3, 1e5, 1e7)])
+    data = oa.label(oa.Darcy(17, linear_solver=solver), xs)
+    for a, u, status in zip(xs, data.labels, data.status, strict=True):
+        assert status == oa.Status.NOT_CONVERGED or gap(u, direct(a)) < 2e-5
+
+
+def test_the_linear_solver_must_be_an_instance():
+    with pytest.raises(TypeError, match=r"`linear_solver`.*lineax\.CG\(rtol"):
+        oa.Darcy(17, linear_solver=lx.CG)
+
+
 def test_the_physics_residual():
     oracle, a = oa.Darcy(17), binary(17)
     u = np.float32(direct(a))
@@ -105,7 +161,9 @@ def test_the_physics_residual():
 
 
 def test_the_refined_oracle_is_closer_to_the_limit():
-    a = lambda n: np.float32(2 + np.add.outer(*[np.linspace(0, 3, n)] * 2))
+    def a(n):
+        return np.float32(2 + np.add.outer(*[np.linspace(0, 3, n)] * 2))
+
     oracle, limit = oa.Darcy(9), direct(a(129))[::16, ::16]
     assert gap(oracle.refined()(a(9)), limit) < 0.3 * gap(oracle(a(9)), limit)
 

@@ -18,7 +18,9 @@ def nonlinear(t, y):
 
 
 def reference(t1):
-    slope = lambda t, y: LINEAR * y - y**2 + 0.5 * np.cos(3 * t)
+    def slope(t, y):
+        return LINEAR * y - y**2 + 0.5 * np.cos(3 * t)
+
     return solve_ivp(slope, (0, t1), START, "DOP853", rtol=1e-13, atol=1e-14).y[:, -1]
 
 

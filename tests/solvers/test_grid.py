@@ -10,7 +10,10 @@ import oracle_adv as oa
 def test_pointwise_is_numpys_transform_of_the_mixed_species(shape, dtype, rng):
     grid, axes = oa.FourierGrid(len(shape), shape[0], jnp.ones((), dtype)), range(-len(shape), 0)
     u_hat = grid.to_spectral(rng.normal(size=(2, *shape)).astype(dtype))
-    mix = lambda u: jnp.stack([u[0] * u[1], jnp.sin(u[0])])
+
+    def mix(u):
+        return jnp.stack([u[0] * u[1], jnp.sin(u[0])])
+
     expected = np.fft.rfftn(mix(grid.to_physical(u_hat)), axes=tuple(axes), norm="forward")
     expected = expected[..., : grid.cutoff + 1]
     if len(shape) == 2:

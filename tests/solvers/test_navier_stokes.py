@@ -71,7 +71,10 @@ def test_derivatives(n, x64):
 
 def test_the_papers_problem_differentiates_in_under_512_mib():
     oracle = oa.navier_stokes_problem("paper").oracle
-    loss = lambda w: sum(jnp.sum(part**2) for part in oracle(w))
+
+    def loss(w):
+        return sum(jnp.sum(part**2) for part in oracle(w))
+
     compiled = jax.jit(jax.grad(loss)).lower(np.zeros((256, 256), np.float32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 512 * 2**20
 

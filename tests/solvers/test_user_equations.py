@@ -81,7 +81,10 @@ def test_kuramoto_sivashinsky_matches_exponax_and_stays_real(x64, key):
 def test_two_species_in_three_dimensions(x64, rng):
     oracle = Brusselator(8, length=1.0, time=1.0)
     uniform = np.ones(oracle.shape) * np.reshape([1.5, 2.0], (2, 1, 1, 1))
-    slope = lambda t, y: [1 - 4 * y[0] + y[0] ** 2 * y[1], 3 * y[0] - y[0] ** 2 * y[1]]
+
+    def slope(t, y):
+        return [1 - 4 * y[0] + y[0] ** 2 * y[1], 3 * y[0] - y[0] ** 2 * y[1]]
+
     expected = solve_ivp(slope, (0, 1), [1.5, 2.0], rtol=1e-11, atol=1e-11).y[:, -1]
     assert gap(oracle(uniform)[:, 3, 1, 4], expected) < 1e-6
     check_derivatives(oracle, uniform + 0.1 * rng.normal(size=oracle.shape))
@@ -158,7 +161,9 @@ def bump(shape, dtype):
 @pytest.mark.parametrize("shape", [(40,), (48, 48)], ids=["dense", "matrix-free"])
 @pytest.mark.parametrize("unit", [1.0, 1e-9])
 def test_an_implicit_oracle_finds_the_root_in_any_units(shape, unit, dtype, rng):
-    operator = lambda u: u**3 - laplacian(u)
+    def operator(u):
+        return u**3 - laplacian(u)
+
     exact = bump(shape, dtype)
     oracle = oa.ImplicitOracle(lambda u, f: (operator(u / unit) - f) * unit**2, np.zeros(shape))
     f, v = np.asarray(operator(exact)), rng.normal(size=shape).astype(dtype)
@@ -169,8 +174,12 @@ def test_an_implicit_oracle_finds_the_root_in_any_units(shape, unit, dtype, rng)
 
 
 def test_an_implicit_oracle_with_pytrees_a_guess_function_and_a_solver(x64):
-    residual = lambda u, x: {"a": u["a"] ** 2 - x, "b": u["b"] - u["a"].sum()}
-    guess = lambda x: {"a": x, "b": 0.0}
+    def residual(u, x):
+        return {"a": u["a"] ** 2 - x, "b": u["b"] - u["a"].sum()}
+
+    def guess(x):
+        return {"a": x, "b": 0.0}
+
     oracle = oa.ImplicitOracle(residual, guess, linear_solver=lx.QR())
     x = np.array([4.0, 9.0])
     assert gap(oracle(x)["a"], [2, 3]) < 1e-12
