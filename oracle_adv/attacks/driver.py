@@ -1,13 +1,14 @@
-"""`attack`: checks the arguments, plans the budget, and searches each sample."""
+"""`attack`: checks the arguments, plans the solves, and searches around each sample."""
 
 from collections.abc import Callable
 
-import jax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint, Region, sample_radii, without_radius
+from ..constraints.protocol import AbstractConstraint, Region, Scalar, sample_radii, without_radius
+from ..core import trees
 from ..core.arguments import check_count, check_type
-from ..core.batches import as_batch, as_batch_like, batch_size
+from ..core.batches import as_batch, as_batch_like, batch_size, sample_size
+from ..core.errors import Argument, ArgumentError
 from ..core.keys import sample_keys
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
@@ -15,6 +16,7 @@ from ..oracles.error_operator import ErrorOperator
 from ..oracles.protocol import AbstractOracle
 from .adaptive import Adaptive
 from .gradients import Landscape
+from .history import mark_undefined_angles
 from .objectives import AbstractObjective, Discrepancy
 from .result import AttackResult
 from .rules import AbstractRule
@@ -23,6 +25,10 @@ from .search import Search, solves_clean_first
 DEFAULT_STEPS = 50  # Gradient evaluations in one search.
 DEFAULT_ESTIMATE_SOLVES = 500  # The default `max_solves` where the gradient must be estimated.
 DEFAULT_DIRECTIONS = 24  # The most finite differences in one estimate of the gradient.
+
+# Under a tight `max_solves`, estimates get rougher so as to leave room for this many steps.
+_FEWEST_STEPS = 4
+_FEWEST_DIRECTIONS = 3
 
 
 def attack(
@@ -50,44 +56,57 @@ def attack(
     Args:
         model: Any callable on one sample. It runs in inference mode.
         oracle: The solver.
-        xs: Clean inputs, with the batch on the leading axis.
-        constraint: How far each input may move.
-        key: One key, or one per sample.
+        xs: The clean inputs, with the batch on the leading axis.
+        constraint: How far each input may move, such as `LpBall(0.5)`.
+        key: One random key, or one for each sample.
         objective: What to maximise. The default is the true error, `Discrepancy()`.
         rule: How to step. The default, `Adaptive()`, has nothing to tune.
-        steps: The most gradient evaluations per sample, restarts included. One more forward
+        steps: The most gradient evaluations for each sample, restarts included. One more forward
             solve labels the result. The default is 50, or as many as `max_solves` allows.
-        init: Inputs to start from, shaped like `xs`, such as an earlier result's.
-        max_solves: The most solver calls per sample. Where the gradient needs finite
-            differences a step costs up to 25, and the default is 500 unless `steps` is given.
-        output_scale: Divides F - G, for outputs of mixed units. Shaped like one output.
-        history: Whether to record the path of the search. If the objective calls no solver, this
-            costs one solve a step afterwards, outside `max_solves`.
-        chunk_size: Samples that one core or device takes at once. Memory follows this.
-        devices: To share the samples between, such as `jax.devices()`.
+        init: Inputs to start from, shaped like `xs`, such as an earlier result's. By default the
+            search starts from `xs`.
+        max_solves: The most solver calls for each sample. By default there is no limit, except
+            where the gradient needs finite differences. A step then costs up to 25 solves, and
+            the default is 500 unless `steps` is given.
+        output_scale: Divides the model's output minus the oracle's, for outputs of mixed units.
+            It is a number, or is shaped like one output. By default nothing is scaled.
+        history: Whether to record the path of the search in `result.history`. If the objective
+            calls no solver, this costs one solve a step afterwards, outside `max_solves`.
+        chunk_size: How many samples one core or device takes at once. Memory grows with it. The
+            default follows from the size of a sample.
+        devices: The devices to share the samples between, such as `jax.devices()`. By default
+            one device takes them all.
     """
     xs = as_batch(xs, "xs")
     radii = sample_radii(constraint, xs)
     keys = sample_keys(key, batch_size(xs, "xs"))
-    init = None if init is None else as_batch_like(init, xs, "init")
+    if init is not None:
+        init = as_batch_like(init, xs, "init")
     search = plan_search(
         ErrorOperator(model, oracle, output_scale),
         Discrepancy() if objective is None else objective,
         Adaptive() if rule is None else rule,
-        size=sum(leaf.size for leaf in jax.tree.leaves(xs)) // len(radii),
+        size=sample_size(xs),
         steps=steps,
         max_solves=max_solves,
         warm_start=init is not None,
         history=history,
     )
     shared = (search, without_radius(constraint))
-    return map_samples(
+    result = map_samples(
         _attack_one, shared, xs, radii, keys, init, chunk_size=chunk_size, devices=devices
     )
+    if result.history is None:
+        return result
+    return trees.replace(result, history=mark_undefined_angles(result.history))
 
 
 def _attack_one(
-    shared: tuple[Search, AbstractConstraint], x: PyTree, radius: Array, key: Array, init: PyTree
+    shared: tuple[Search, AbstractConstraint],
+    x: PyTree[Array],
+    radius: Scalar,
+    key: PRNGKeyArray,
+    init: PyTree[Array] | None,
 ) -> AttackResult:
     search, constraint = shared
     return search.run(Region(constraint, x, radius), key, init)
@@ -104,26 +123,45 @@ def plan_search(
     warm_start: bool = False,
     history: bool = False,
 ) -> Search:
-    """Fits the steps, and the finite differences in each, into the budget of solves."""
+    """Chooses the number of steps, and of finite differences in each, to fit `max_solves`.
+
+    `size` is the number of entries in one input, and `warm_start` says whether the search will be
+    given an `init`. The other arguments are those of `attack`.
+    """
     check_type("objective", objective, AbstractObjective, "Discrepancy()")
     check_type("rule", rule, AbstractRule, "Add(0.05)")
-    for name, value in (("steps", steps), ("max_solves", max_solves)):
-        if value is not None:
-            check_count(name, value)
-    landscape = Landscape(error, objective, min(size, DEFAULT_DIRECTIONS))
-    if max_solves is None and steps is None and landscape.solves > 1:
-        max_solves = DEFAULT_ESTIMATE_SOLVES
+    if steps is not None:
+        check_count("steps", steps)
     if max_solves is not None:
-        fixed = 1 + solves_clean_first(landscape, warm_start)
-        spare = max_solves - fixed
-        if landscape.solves > 1:  # Keep at least a few steps, at the price of rougher gradients.
-            directions = min(landscape.directions, max(spare // 4 - 1, 3))
-            landscape = Landscape(error, objective, directions)
-        if spare < landscape.solves:
-            raise ValueError(
-                f"`max_solves={max_solves}` is too few: this attack needs at least "
-                f"{fixed + landscape.solves} solves a sample."
+        check_count("max_solves", max_solves)
+
+    landscape = Landscape(error, objective, directions=min(size, DEFAULT_DIRECTIONS))
+    estimates_by_solving = landscape.solves > 1
+    if estimates_by_solving and max_solves is None and steps is None:
+        max_solves = DEFAULT_ESTIMATE_SOLVES
+
+    if max_solves is not None:
+        # Besides the steps, one solve labels the result, and the clean input may need its own.
+        fixed_solves = 2 if solves_clean_first(landscape, warm_start) else 1
+        step_solves = max_solves - fixed_solves
+        if estimates_by_solving:
+            affordable = max(step_solves // _FEWEST_STEPS - 1, _FEWEST_DIRECTIONS)
+            directions = min(landscape.directions, affordable)
+            landscape = Landscape(error, objective, directions=directions)
+        if step_solves < landscape.solves:
+            raise ArgumentError(
+                Argument("max_solves", max_solves),
+                f" is too few: this attack needs at least {fixed_solves + landscape.solves} "
+                "solves a sample.",
             )
-        if landscape.solves:
-            steps = min(steps or spare, spare // landscape.solves)
-    return Search(error, landscape, rule, steps or DEFAULT_STEPS, history)
+        if landscape.solves > 0:
+            most_steps = step_solves // landscape.solves
+            steps = most_steps if steps is None else min(steps, most_steps)
+
+    return Search(
+        error=error,
+        landscape=landscape,
+        rule=rule,
+        steps=DEFAULT_STEPS if steps is None else steps,
+        history=history,
+    )

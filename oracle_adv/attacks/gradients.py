@@ -6,9 +6,9 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import Region, Vector, perturb
+from ..constraints.protocol import Region, Scalar, Vector, perturb
 from ..core import trees
 from ..core.matrices import orthonormal
 from ..core.norms import nonzero, norm, normalise
@@ -17,15 +17,16 @@ from ..oracles.error_operator import ErrorOperator, Evaluation
 from ..oracles.protocol import AbstractOracle
 from .objectives import AbstractObjective
 from .rules import Probe
+from .skipping import skip_unless
 
 
 class GradientKind(enum.StrEnum):
     """Which derivatives a search or a metric had.
 
     Attributes:
-        EXACT: That of the objective.
-        STOPPED: That of the objective with the target, or some frames, held constant.
-        BORROWED: That of another oracle, through `BorrowedGradient`.
+        EXACT: The objective's own derivative.
+        STOPPED: Its derivative with the target, or some frames, held constant.
+        BORROWED: The derivative of another oracle, through `BorrowedGradient`.
         FINITE_DIFFERENCE: An estimate, since the oracle or the model lacks the derivative.
     """
 
@@ -43,11 +44,18 @@ class GradientKind(enum.StrEnum):
 
 
 class Reading(eqx.Module):
-    """Everything learnt from one gradient evaluation."""
+    """Everything that one gradient evaluation finds.
+
+    Attributes:
+        probe: The objective and its gradient, as a step rule sees them.
+        evaluation: The outputs of the model and the oracle.
+        status: The status of the evaluation and the gradient together.
+        model_responds: Whether the model's part of the gradient is anything but zero.
+    """
 
     probe: Probe
     evaluation: Evaluation
-    status: Int[Array, ""]  # Of the evaluation and the gradient together.
+    status: Int[Array, ""]
     model_responds: Bool[Array, ""]
 
     @property
@@ -57,18 +65,26 @@ class Reading(eqx.Module):
 
 
 class Landscape(eqx.Module):
-    """An objective over inputs, with only the solver work that it needs."""
+    """An objective as a function of the input, with only the solver work that it needs.
+
+    Attributes:
+        error: The model and the oracle. The oracle gives no target if the objective needs none,
+            and no derivative if the objective stops the gradient there.
+        objective: What to maximise.
+        directions: The finite differences in each gradient. It is zero where there are VJPs.
+    """
 
     error: ErrorOperator
     objective: AbstractObjective
-    directions: int = eqx.field(static=True)  # Finite differences in each gradient.
+    directions: int = eqx.field(static=True)
 
     def __init__(self, error: ErrorOperator, objective: AbstractObjective, directions: int):
         if not objective.needs_target:
             error = error.using(error.oracle.inputs_only())
         elif objective.stop_gradient:
             error = error.using(error.oracle.detach_target())
-        self.error, self.objective = error, objective
+        self.error = error
+        self.objective = objective
         self.directions = 0 if error.has_vjp else directions
 
     @property
@@ -83,21 +99,24 @@ class Landscape(eqx.Module):
         """Whether each `read` also gives the true error and label."""
         return self.objective.needs_target and not self.error.oracle.approximates
 
+    @property
+    def solves(self) -> int:
+        """The solver calls in one `read`."""
+        oracle = self.error.oracle
+        # If only the model lacks a VJP, a finite difference needs its input but no target.
+        differenced = oracle.inputs_only() if oracle.has_vjp else oracle
+        at_point = 1 if oracle.calls_solver else 0
+        nearby = self.directions if differenced.calls_solver else 0
+        return at_point + nearby
+
     def around(self, clean: Evaluation | None) -> "Landscape":
-        """The landscape of one sample's search."""
+        """The landscape of one sample, for an oracle that approximates from its clean solve."""
         oracle = self.error.oracle
         if clean is None or not oracle.approximates:
             return self
         return trees.replace(self, error=self.error.using(oracle.for_search(clean.model_input)))
 
-    @property
-    def solves(self) -> int:
-        """The solver calls in one `read`."""
-        oracle = self.error.oracle
-        probed = oracle.inputs_only() if oracle.has_vjp else oracle
-        return oracle.calls_solver + self.directions * probed.calls_solver
-
-    def value(self, evaluation: Evaluation, clean: Evaluation | None) -> Array:
+    def value(self, evaluation: Evaluation, clean: Evaluation | None) -> Scalar:
         """The objective, in the input's dtype."""
         value = jnp.asarray(self.objective(evaluation, clean))
         if value.shape != ():
@@ -105,51 +124,97 @@ class Landscape(eqx.Module):
         return value.astype(trees.dtype_of(evaluation.input))
 
     def read(
-        self, region: Region, z: Vector, clean: Evaluation | None, hint: Vector, key: PRNGKeyArray
-    ) -> Reading:
-        """Evaluates at z. `hint` is a direction worth including in an estimate of the gradient."""
-        point = region.input(z)
-        evaluation, value, pullback = self.error.vjp(point, lambda e: self.value(e, clean))
-        gradient = pullback(jnp.ones_like(value))
-        g = trees.flatten(gradient.known.value) * region.unit
-        if gradient.unknown is not None:
-            g = self._estimate(region, point, g, gradient.unknown, [z, hint], key)
-        finite = require(trees.all_finite((value, g)), Status.GRADIENT_FAILED)
-        probe = Probe(z, value, g, value ** (self.objective.power - 1))
-        status = first_failure(gradient.known.status, finite)
-        return Reading(probe, evaluation, status, gradient.model_responds)
-
-    def _estimate(
         self,
         region: Region,
-        point: PyTree[Array],
-        known: Vector,
-        unknown: Callable[[PyTree[Array]], Array],
-        hints: list[Vector],
+        z: Vector,
+        clean: Evaluation | None,
+        hint: Vector,
         key: PRNGKeyArray,
-    ) -> Vector:
-        """The gradient's projection onto a small subspace, one forward difference a direction.
+        *,
+        active: Bool[ArrayLike, ""] = True,
+    ) -> Reading:
+        """Evaluates the objective and its gradient at one point.
 
-        The model's and the solver's parts nearly cancel, so the known part alone misleads.
-        Putting it in the subspace leaves none of it uncorrected.
+        Args:
+            region: The allowed points.
+            z: The point.
+            clean: The evaluation at the clean input, if the objective needs it.
+            hint: A direction that an estimate should include, such as the last gradient, or zero.
+            key: Draws the other directions of an estimate.
+            active: If false, nothing is solved, and the reading is not usable.
         """
-        count = min(self.directions, known.size)
-        random = jax.vmap(region.random_direction)(jax.random.split(key, count))
-        given = jnp.stack([normalise(v) for v in [known, *hints]])[:count]
-        given = jnp.where(jnp.any(given != 0, axis=1, keepdims=True), given, random[: len(given)])
-        basis = orthonormal(random.at[: len(given)].set(given))
-
-        unit = region.unit
-        rounding = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(point))
-        noise = max(float(10 * rounding), self.error.oracle.noise, self.error.model.noise)
-        size = norm(jnp.where(unit != 0, trees.flatten(point) / nonzero(unit), 0))
-        # Noise grows with the input, while the curvature that matters is on the radius's scale.
-        size = nonzero(jnp.maximum(size, region.radius))
-        step = jnp.sqrt(noise * size) * jnp.sqrt(jnp.minimum(size, 4 * nonzero(region.radius)))
-        slopes = jax.lax.map(lambda b: unknown(perturb(point, step * unit * b)) / step, basis)
-        slopes = slopes + jnp.sum(basis * known[None], axis=1)
-        # A direction in which the solver fails adds nothing, unless it fails in all.
-        slopes = trees.nan_unless(
-            jnp.isfinite(slopes).any(), jnp.where(jnp.isfinite(slopes), slopes, 0)
+        x = region.input(z)
+        evaluation, value, pullback = self.error.vjp(
+            skip_unless(active, x), lambda evaluation: self.value(evaluation, clean)
         )
-        return jnp.where(unit != 0, jnp.sum(slopes[:, None] * basis, axis=0), 0)
+        pulled = pullback(jnp.ones_like(value))
+        gradient = trees.flatten(pulled.known.value) * region.unit
+        if pulled.unknown is not None:
+            gradient = _estimate_gradient(
+                region,
+                x,
+                known=gradient,
+                unknown=pulled.unknown,
+                basis=_subspace(region, [gradient, z, hint], self.directions, key),
+                step=self._difference_step(region, x),
+                active=pulled.known.ok & active,
+            )
+        finite = require(trees.all_finite((value, gradient)), Status.GRADIENT_FAILED)
+        weight = value ** (self.objective.power - 1)
+        return Reading(
+            probe=Probe(z=z, value=value, gradient=gradient, weight=weight),
+            evaluation=evaluation,
+            status=first_failure(pulled.known.status, finite),
+            model_responds=pulled.model_responds,
+        )
+
+    def _difference_step(self, region: Region, x: PyTree[Array]) -> Scalar:
+        """The length of a forward difference at x, in the units of the radius."""
+        rounding = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(x))
+        noise = max(float(10 * rounding), self.error.oracle.noise, self.error.model.noise)
+        unit = region.unit
+        input_size = norm(jnp.where(unit != 0, trees.flatten(x) / nonzero(unit), 0))
+        # Noise grows with the input, while the curvature that matters is on the radius's scale.
+        noise_scale = nonzero(jnp.maximum(input_size, region.radius))
+        curvature_scale = jnp.minimum(noise_scale, 4 * nonzero(region.radius))
+        return jnp.sqrt(noise * noise_scale) * jnp.sqrt(curvature_scale)
+
+
+def _subspace(
+    region: Region, preferred: list[Vector], count: int, key: PRNGKeyArray
+) -> Float[Array, "count size"]:
+    """An orthonormal basis of the preferred directions that are not zero, and of random ones."""
+    count = min(count, region.unit.size)
+    random = jax.vmap(region.random_direction)(jax.random.split(key, count))
+    given = jnp.stack([normalise(direction) for direction in preferred])[:count]
+    given = jnp.where(jnp.any(given != 0, axis=1, keepdims=True), given, random[: len(given)])
+    return orthonormal(random.at[: len(given)].set(given))
+
+
+def _estimate_gradient(
+    region: Region,
+    x: PyTree[Array],
+    *,
+    known: Vector,
+    unknown: Callable[[PyTree[Array]], Scalar],
+    basis: Float[Array, "count size"],
+    step: Scalar,
+    active: Bool[Array, ""],
+) -> Vector:
+    """The gradient's projection onto a subspace, from one forward difference in each direction.
+
+    `known` is the part of the gradient that VJPs gave. The rest is the gradient of `unknown`, a
+    function that is zero at x. The model's part and the solver's nearly cancel, so the known part
+    alone misleads. The basis must therefore span it, which leaves none of it uncorrected.
+    """
+    unit = region.unit
+
+    def unknown_slope(direction: Vector) -> Scalar:
+        nearby = perturb(x, step * unit * direction)
+        return unknown(skip_unless(active, nearby)) / step
+
+    slopes = jax.lax.map(unknown_slope, basis) + jnp.sum(basis * known[None], axis=1)
+    # A direction in which the solver fails adds nothing, unless it fails in all.
+    finite = jnp.isfinite(slopes)
+    slopes = trees.nan_unless(finite.any(), jnp.where(finite, slopes, 0))
+    return jnp.where(unit != 0, jnp.sum(slopes[:, None] * basis, axis=0), 0)

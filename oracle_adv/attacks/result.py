@@ -13,10 +13,11 @@ class AttackHistory(eqx.Module):
     Entries are NaN where the solve failed.
 
     Attributes:
-        objective: What was maximised.
-        error: The true error, the 2-norm of F - G.
-        boundary_ratio: The size of the perturbation over the radius.
-        step_angle: Degrees between a perturbation and the one before. NaN if either is zero.
+        objective: The value that was maximised.
+        error: The true error: the 2-norm of the model's output minus the oracle's.
+        boundary_ratio: The size of the perturbation over the radius. It is 1 on the boundary.
+        step_angle: The angle in degrees between a perturbation and the one before. It is NaN if
+            either is zero, as at the clean input.
     """
 
     objective: Float[Array, "batch points"]
@@ -26,23 +27,23 @@ class AttackHistory(eqx.Module):
 
 
 class AttackResult(PerSample):
-    """The outcome for each sample. An attack gives a lower bound on the worst error.
+    """What `attack` found for each sample. Its error is a lower bound on the worst error.
 
     Attributes:
         inputs: The attacked inputs.
-        model_inputs: What the model reads for them: the same, except in a `Rollout`.
-        labels: The oracle's targets for them. NaN where the solve failed.
+        model_inputs: What the model reads for them. It equals `inputs`, except in a `Rollout`.
+        labels: The oracle's targets for them. They are NaN where the solve failed.
         predictions: The model's outputs for them.
-        error: The 2-norm of F - G at the attacked input, whatever the objective was.
-        clean_error: The same at the clean input.
-        target_norm: The 2-norm of the label, over `output_scale`, to make errors relative.
-        clean_target_norm: The same at the clean input.
+        error: The 2-norm of the prediction minus the label, whatever the objective was.
+        clean_error: That error at the clean input.
+        target_norm: The 2-norm of the label, over `output_scale`. It makes an error relative.
+        clean_target_norm: That norm at the clean input.
         objective: The objective at the attacked input.
         status: A [`Status`][oracle_adv.Status] code. `ok` is true where the error is valid and
             the search had a gradient.
-        num_solves: Calls of the solver. One with its VJP counts once.
-        num_rejected: Steps that were taken back because the oracle failed there.
-        history: `None` unless asked for.
+        num_solves: The number of solver calls. A solve with its VJP counts once.
+        num_rejected: The number of steps that were taken back because the oracle failed there.
+        history: The path of the search, or `None` without `history=True`.
         gradient: Which kind of gradient the search had.
     """
 
@@ -63,5 +64,5 @@ class AttackResult(PerSample):
 
     @property
     def loss_increase(self) -> Float[Array, " batch"]:
-        """The rise of ||F - G||^2 / 2 from the clean input: the paper's attack metric."""
+        """The rise of half the squared error from the clean input: the paper's attack metric."""
         return (self.error - self.clean_error) * (self.error + self.clean_error) / 2

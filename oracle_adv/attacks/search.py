@@ -1,54 +1,40 @@
-"""The search for one sample: the loop under every attack."""
+"""The search for one sample, which every attack runs.
 
-from typing import Any
+It solves the clean input if the steps will not, takes the steps, labels the point that they end
+with, and judges whether that result can be believed.
+"""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import Region, Scalar, Vector
+from ..constraints.protocol import Region, Vector
 from ..core import trees
-from ..core.norms import angle, nonzero
 from ..core.status import Status, first_failure, require
 from ..oracles.error_operator import ErrorOperator, Evaluation
 from .gradients import Landscape
-from .result import AttackHistory, AttackResult
+from .history import Record, history_of
+from .loop import Candidate, Loop, LoopState
+from .result import AttackResult
 from .rules import AbstractRule
+from .skipping import skip_unless
 
-# A search this long that returns its best point leaves its last proposal untried. One more point
-# would gain little, and a second copy of the solver is a third of the time to compile.
+# A search of this many steps that returns its best point leaves its last proposal untried, since
+# one more point would gain little.
 _LONG_SEARCH = 20
 
 
-class _Candidate(eqx.Module):
-    z: Vector
-    value: Scalar
-    evaluation: Evaluation
-
-
-class _Loop(eqx.Module):
-    z: Vector  # The next point to evaluate.
-    rule_state: Any
-    kept: _Candidate  # The best valid point so far, or the last, as the rule has it.
-    anchor: Vector  # The last point that the rule stepped from.
-    hint: Vector  # The gradient there.
-    started: Bool[Array, ""]  # Whether there is such a point.
-    model_responds: Bool[Array, ""]
-    active: Bool[Array, ""]
-
-
-class _Record(eqx.Module):
-    z: Vector | None
-    value: Scalar
-    error: Scalar | None
-    target_norm: Scalar | None
-    status: Int[Array, ""]
-    active: Bool[Array, ""]
-
-
 class Search(eqx.Module):
-    """The settings of an attack that all samples share."""
+    """The settings of an attack that all samples share.
+
+    Attributes:
+        error: The model and the true oracle, which label the result.
+        landscape: The objective that the steps follow. It may use a cheaper oracle, or none.
+        rule: Proposes each next point.
+        steps: The number of gradient evaluations.
+        history: Whether the result has a history.
+    """
 
     error: ErrorOperator
     landscape: Landscape
@@ -57,179 +43,138 @@ class Search(eqx.Module):
     history: bool = eqx.field(static=True)
 
     def run(self, region: Region, key: PRNGKeyArray, init: PyTree[Array] | None) -> AttackResult:
-        """Attacks one sample."""
-        objective = self.landscape.objective
-        separate_clean = solves_clean_first(self.landscape, init is not None)
+        """Attacks one sample, starting from `init`, or from the clean input if that is `None`."""
         active = region.valid & trees.all_finite(init)
-        clean = self.error(trees.nan_unless(active, region.x)) if separate_clean else None
-        active = active if clean is None else clean.status == 0
-        reference = clean if objective.needs_clean else None
-        self = trees.replace(self, landscape=self.landscape.around(clean))
+        clean = None
+        if solves_clean_first(self.landscape, warm_start=init is not None):
+            clean = self._evaluate(region.x, active)
+            active = clean.status == 0
 
-        start = self._start(region, init, clean, reference, active)
-        key, steps_key = jax.random.split(key)
-        keys = jax.random.split(steps_key, self.steps)
-        is_clean = (jnp.arange(self.steps) == 0) & (init is None)
-        nudge = region.move(region.origin, region.random_direction(key), region.radius / 100)
-        step = lambda loop, inputs: self._step(region, reference, nudge, loop, *inputs)
-        loop, records = jax.lax.scan(step, start, (keys, is_clean))
-        kept, records = self._finish(region, reference, loop, records)
+        loop = Loop(
+            landscape=self.landscape.around(clean),
+            rule=self.rule,
+            region=region,
+            clean=clean,
+            steps=self.steps,
+            history=self.history,
+        )
+        state, path = loop.run(init, active, key)
+        best, last_record = self._finish(loop, state, path)
+        path = path.append(last_record)
 
-        start = trees.take(records, 0) if clean is None else clean
+        found = best.evaluation
+        clean_error, clean_target_norm = _clean_norms(clean, path)
         status = first_failure(
             require(region.valid, Status.INVALID_INPUT),
-            kept.evaluation.status if clean is None else clean.status,
-            kept.evaluation.status,
-            self._search_status(region, loop, kept, records),
+            found.status if clean is None else clean.status,
+            found.status,
+            self._search_status(region, state, best, path),
         )
-        count = lambda flags: jnp.sum(flags, dtype=jnp.int32)
-        solves = count(records.active[:-1]) * self.landscape.solves + count(records.active[-1])
-        if self.history and not self.landscape.sees_truth:
-            solves += count(records.active)
-        result = kept.evaluation
         return AttackResult(
-            inputs=trees.where(trees.all_finite(result.input), result.input, region.x),
-            model_inputs=result.model_input,
-            labels=result.target,
-            predictions=result.prediction,
-            error=result.error,
-            clean_error=start.error,  # pyright: ignore
-            target_norm=result.target_norm,
-            clean_target_norm=start.target_norm,  # pyright: ignore
-            objective=kept.value,
+            inputs=trees.where(trees.all_finite(found.input), found.input, region.x),
+            model_inputs=found.model_input,
+            labels=found.target,
+            predictions=found.prediction,
+            error=found.error,
+            clean_error=clean_error,
+            target_norm=found.target_norm,
+            clean_target_norm=clean_target_norm,
+            objective=best.value,
             status=status,
-            num_solves=solves + count(separate_clean & region.valid),
-            num_rejected=count(records.active[1:] & (records.status[1:] != 0)),
-            history=self._history(region, records) if self.history else None,
-            gradient=self.landscape.kind,
+            num_solves=self._num_solves(loop, path),
+            num_rejected=_count(path.active[1:] & (path.status[1:] != 0)),
+            history=history_of(region, path, self._errors(region, path)) if self.history else None,
+            gradient=loop.landscape.kind,
         )
 
-    def _start(
-        self,
-        region: Region,
-        init: PyTree[Array] | None,
-        clean: Evaluation | None,
-        reference: Evaluation | None,
-        active: Bool[Array, ""],
-    ) -> _Loop:
-        origin, no = region.origin, jnp.array(False)
-        if clean is not None and self.landscape.sees_truth:
-            kept = _Candidate(origin, self.landscape.value(clean, reference), clean)
-        else:
-            shapes = jax.eval_shape(lambda: self.landscape.error(region.x))
-            blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
-            kept = _Candidate(origin, jnp.full_like(region.radius, -jnp.inf), blank)
-        z = origin if init is None else region.locate(init)
-        kept = trees.where(active, kept, _invalid(kept)) if clean is None else kept
-        return _Loop(z, self.rule.init(region, self.steps), kept, origin, origin, no, no, active)
+    def _evaluate(self, x: PyTree[Array], active: Bool[Array, ""]) -> Evaluation:
+        """The model and the true oracle at x, with no gradient."""
+        return self.error(skip_unless(active, x))
 
-    def _step(
-        self,
-        region: Region,
-        reference: Evaluation | None,
-        nudge: Vector,
-        loop: _Loop,
-        key: PRNGKeyArray,
-        is_clean: Bool[Array, ""],
-    ) -> tuple[_Loop, _Record]:
-        read_key, rule_key = jax.random.split(key)
-        z = trees.nan_unless(loop.active, loop.z)
-        reading = self.landscape.read(region, z, reference, loop.hint, read_key)
-        probe, usable, evaluation = reading.probe, reading.usable, reading.evaluation
+    def _finish(self, loop: Loop, state: LoopState, path: Record) -> tuple[Candidate, Record]:
+        """The point to return, with its true label, and the last record of the path."""
 
-        proposal, rule_state = self.rule.step(region, probe, loop.rule_state, rule_key)
-        # With nothing to follow here, go halfway back. At the very start, as when the objective
-        # is at its minimum of zero, take a small random step instead.
-        fallback = jnp.where(loop.started, (loop.anchor + loop.z) / 2, nudge)
-        proposal = region.project(jnp.where(usable, proposal, fallback))
+        def solve_at(z: Vector, active: Bool[Array, ""]) -> tuple[Candidate, Record]:
+            evaluation = self._evaluate(loop.region.input(z), active)
+            candidate = loop.candidate(z, evaluation)
+            return candidate, loop.record(candidate, evaluation.status, active)
 
-        # The search ends if the clean input fails, or if it has made the model fail.
-        ends = (is_clean & (evaluation.status != 0)) | _model_failed(evaluation)
-        candidate = _Candidate(loop.z, probe.value, evaluation)
-        new = _Loop(
-            proposal,
-            trees.where(usable, rule_state, loop.rule_state),
-            trees.where(ends | self._prefers(candidate, loop.kept), candidate, loop.kept),
-            jnp.where(usable, loop.z, loop.anchor),
-            jnp.where(usable, probe.gradient, loop.hint),
-            loop.started | usable,
-            loop.model_responds | ((reading.status == 0) & reading.model_responds),
-            ~ends,
-        )
-        record = self._record(candidate, reading.status, loop.active)
-        return trees.where(loop.active, new, loop), record
+        if not loop.landscape.sees_truth:  # No point has a label yet, so the result needs one.
+            z = state.kept.z
+            if not self.rule.returns_best:
+                z = jnp.where(state.active, state.z, z)
+            return solve_at(z, active=path.active[0])
 
-    def _prefers(self, new: _Candidate, old: _Candidate) -> Bool[Array, ""]:
-        better = new.value > old.value if self.rule.returns_best else True
-        return (new.evaluation.status == 0) & better
+        if self.rule.returns_best and self.steps >= _LONG_SEARCH:
+            return state.kept, loop.record(state.kept, path.status[-1], active=jnp.array(False))
 
-    def _record(self, candidate: _Candidate, status: Array, active: Array) -> _Record:
-        seen = candidate.evaluation
-        sizes = (seen.error, seen.target_norm) if self.landscape.sees_truth else (None, None)
-        z = candidate.z if self.history else None
-        return _Record(z, candidate.value, *sizes, status, active)
-
-    def _finish(
-        self, region: Region, reference: Evaluation | None, loop: _Loop, records: _Record
-    ) -> tuple[_Candidate, _Record]:
-        """Labels the last proposal, or the best point if the search had no targets."""
-        has_targets = self.landscape.sees_truth
-        append = lambda record: jax.tree.map(
-            lambda a, b: jnp.append(a, b[None], 0), records, record
-        )
-        if has_targets and self.rule.returns_best and self.steps >= _LONG_SEARCH:
-            return loop.kept, append(self._record(loop.kept, records.status[-1], jnp.array(False)))
-        untried = loop.active & (has_targets or not self.rule.returns_best)
-        z = jnp.where(untried, loop.z, loop.kept.z)
-        active = loop.active if has_targets else records.active[0]
-        evaluation = self.error(region.input(trees.nan_unless(active, z)))
-        last = _Candidate(z, self.landscape.value(evaluation, reference), evaluation)
-        records = append(self._record(last, evaluation.status, active))
-        if not has_targets:
-            return last, records
-        take = self._prefers(last, loop.kept) | _model_failed(evaluation)
-        return trees.where(take, last, loop.kept), records
+        last, record = solve_at(jnp.where(state.active, state.z, state.kept.z), state.active)
+        keep = state.active & loop.prefers(last, state.kept)
+        return trees.where(keep, last, state.kept), record
 
     def _search_status(
-        self, region: Region, loop: _Loop, kept: _Candidate, records: _Record
+        self, region: Region, state: LoopState, best: Candidate, path: Record
     ) -> Int[Array, ""]:
-        """Whether the search could have found a larger error, had there been one."""
-        evaluation = kept.evaluation
-        constant = self.error.model_is_constant(evaluation)
-        # A model that responds, while the error does not, is off by a constant.
-        responded = loop.model_responds & (loop.started | self.error.model.has_vjp)
-        had_gradient = responded | (loop.started & constant)
-        perfect = (evaluation.error == 0) & jnp.all(records.value == 0)
-        rejected = jnp.mean(records.status[1:] != 0, dtype=kept.z.dtype)
-        hemmed_in = region.constraint.norm(kept.z) < region.radius / 10
-        stalled = jnp.all(records.status[1:] != 0) | ((rejected > 0.5) & hemmed_in)
+        """`OK` if the search could have found a larger error, had there been one."""
+        failed = path.status != 0
+        no_step_worked = jnp.all(failed[:-1])
+
+        # Failures all around can hold a search at its start, which says nothing about the model.
+        mostly_rejected = jnp.mean(failed[1:], dtype=best.z.dtype) > 0.5
+        near_start = region.constraint.norm(best.z) < region.radius / 10
+        stalled = jnp.all(failed[1:]) | (mostly_rejected & near_start)
+
+        model_is_perfect = (best.evaluation.error == 0) & jnp.all(path.value == 0)
         status = first_failure(
-            jnp.where(jnp.all(records.status[:-1] != 0), records.status[0], 0),
-            jnp.where(stalled, jnp.max(records.status), 0),
-            require(had_gradient | perfect, Status.NO_GRADIENT),
+            jnp.where(no_step_worked, path.status[0], 0),
+            jnp.where(stalled, jnp.max(path.status), 0),
+            require(self._had_gradient(state, best) | model_is_perfect, Status.NO_GRADIENT),
         )
         return jnp.where(region.radius > 0, status, 0)
 
-    def _history(self, region: Region, records: _Record) -> AttackHistory:
-        zs, errors = records.z, records.error
-        assert zs is not None
-        zs = jax.vmap(trees.nan_unless)(~jnp.isnan(records.value), zs)
-        if errors is None:
-            errors = jax.lax.map(lambda z: self.error(region.input(z)).error, zs)
-        ratios = jax.vmap(region.constraint.norm)(zs) / nonzero(region.radius)
-        previous = jnp.concatenate([region.origin[None], zs[:-1]])
-        return AttackHistory(records.value, errors, ratios, jax.vmap(angle)(previous, zs))
+    def _had_gradient(self, state: LoopState, best: Candidate) -> Bool[Array, ""]:
+        """Whether the gradients took in the model, which `round` or `stop_gradient` would hide."""
+        if not self.error.model.has_vjp:  # Finite differences see any change that there is.
+            return state.has_stepped
+        # A model that responds needs no step: if the error's gradient is zero all the same, the
+        # model is off by a constant. One that never responds is believed only if it is constant.
+        is_constant = self.error.model_is_constant(best.evaluation)
+        return state.model_responds | (state.has_stepped & is_constant)
+
+    def _num_solves(self, loop: Loop, path: Record) -> Int[Array, ""]:
+        """The solves of the steps, the last point, the clean input and the history."""
+        solves = _count(path.active[:-1]) * loop.landscape.solves + _count(path.active[-1])
+        if loop.clean is not None:
+            solves += _count(loop.region.valid)
+        if self.history and not loop.landscape.sees_truth:
+            solves += _count(path.active)
+        return solves
+
+    def _errors(self, region: Region, path: Record) -> Float[Array, " points"]:
+        """The true error along the path. It takes new solves if the steps had no true targets."""
+        if path.error is not None:
+            return path.error
+
+        def error_at(record: Record) -> Float[Array, ""]:
+            assert record.z is not None
+            has_value = record.active & ~jnp.isnan(record.value)
+            return self._evaluate(region.input(record.z), has_value).error
+
+        return jax.lax.map(error_at, path)
 
 
 def solves_clean_first(landscape: Landscape, warm_start: bool) -> bool:
-    """Whether the clean input needs a solve of its own, apart from the search's first."""
+    """Whether the clean input needs a solve of its own, apart from the search's first step."""
     return warm_start or landscape.objective.needs_clean or not landscape.sees_truth
 
 
-def _invalid(candidate: _Candidate) -> _Candidate:
-    spoil = lambda a: a * jnp.nan if eqx.is_inexact_array(a) else a + int(Status.INVALID_INPUT)
-    return jax.tree.map(spoil, candidate)
+def _clean_norms(clean: Evaluation | None, path: Record) -> tuple[Array, Array]:
+    """The error and the target's norm at the clean input."""
+    if clean is not None:
+        return clean.error, clean.target_norm
+    assert path.error is not None and path.target_norm is not None
+    return path.error[0], path.target_norm[0]
 
 
-def _model_failed(evaluation: Evaluation) -> Bool[Array, ""]:
-    return evaluation.status == int(Status.MODEL_NONFINITE)
+def _count(flags: Bool[Array, " *points"]) -> Int[Array, ""]:
+    return jnp.sum(flags, dtype=jnp.int32)

@@ -1,8 +1,10 @@
 """Checking that an attack found the model's faults, and not the solver's."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.arguments import check_count
@@ -15,14 +17,14 @@ from .result import AttackResult
 
 
 class Verification(eqx.Module):
-    """The worst cases of an attack, solved again more accurately. Worst first.
+    """The worst cases of an attack, solved again by a more accurate reference. The worst is first.
 
     Attributes:
         indices: The samples' positions in the attack's batch.
-        model_error: The 2-norm of model - oracle, as the attack reported it.
-        solver_error: That of oracle - reference: the solver's own error.
-        verified_error: That of model - reference.
-        status: Of the reference's solve.
+        model_error: The 2-norm of the model's output minus the oracle's, as the attack gave it.
+        solver_error: The 2-norm of the oracle's output minus the reference's: its own error.
+        verified_error: The 2-norm of the model's output minus the reference's.
+        status: The [`Status`][oracle_adv.Status] code of the reference's solve.
     """
 
     indices: Int[Array, " worst"]
@@ -47,33 +49,64 @@ def verify(
 ) -> Verification:
     """Solves an attack's worst inputs again, on a grid twice as fine and with smaller steps.
 
+    An attack seeks out any gap between the model and the oracle, also one that comes from the
+    oracle's own discretisation. This tells the two apart.
+
     Args:
-        oracle: The attack's oracle.
-        result: The attack's result.
-        worst: How many samples to check. Failed ones come last.
+        oracle: The oracle that the attack used.
+        result: What the attack returned.
+        worst: How many samples to check, from the largest error down. Failed ones come last.
         reference: The more accurate solver, with the oracle's shapes. The default is
             `oracle.refined()`, which the built-in oracles have.
-        output_scale: The attack's, if it had one.
+        output_scale: The `output_scale` of the attack, if it had one.
     """
     check_count("worst", worst)
-    reference = oracle.refined() if reference is None else reference
+    if reference is None:
+        reference = oracle.refined()
     if reference is None:
         raise ValueError(
             f"This {type(oracle).__name__} cannot refine itself. Pass a more accurate oracle with "
             "the same shapes as `reference`."
         )
-    indices = jnp.argsort(-result.error)[:worst]
-    cases = trees.take((result.inputs, result.predictions, result.labels), indices)
+    inputs, cases = _worst_cases(result, worst)
     shared = (reference, trees.parameters(output_scale))
-    errors = map_samples(_compare, shared, *cases, chunk_size=1)
-    return Verification(indices, result.error[indices], *errors)
+    return map_samples(_verify_one, shared, inputs, cases, chunk_size=1)
 
 
-def _compare(
-    shared: tuple[AbstractOracle, PyTree], x: PyTree, prediction: PyTree, label: PyTree
-) -> tuple[Array, Array, Array]:
-    reference, scale = shared
+class _Case(eqx.Module):
+    """What the attack found for one sample."""
+
+    index: Int[ArrayLike, " *batch"]
+    error: Float[Array, " *batch"]
+    prediction: PyTree[Array]
+    label: PyTree[Array]
+
+
+def _worst_cases(result: AttackResult, count: int) -> tuple[PyTree[Array], _Case]:
+    """The inputs with the largest errors, and what was found for them. NaN sorts last."""
+    cases = _Case(
+        index=np.arange(len(result.error), dtype=np.int32),
+        error=result.error,
+        prediction=result.predictions,
+        label=result.labels,
+    )
+    # Concrete results are sorted in NumPy, since JAX would compile each operation on its own.
+    numpy = jnp if trees.is_traced(result) else np
+    inputs, cases = jax.tree.map(numpy.asarray, (result.inputs, cases))
+    order = numpy.argsort(-cases.error, stable=True)
+    return trees.take((inputs, cases), order[:count])
+
+
+def _verify_one(
+    shared: tuple[AbstractOracle, PyTree], x: PyTree[Array], case: _Case
+) -> Verification:
+    reference, output_scale = shared
     solution = checked_solve(reference, x)
     _, truth = reference.split(x, solution.value)
-    solver, model = (norm(residual(y, truth, scale)) for y in (label, prediction))
-    return solver, model, solution.status
+    return Verification(
+        indices=jnp.asarray(case.index),
+        model_error=case.error,
+        solver_error=norm(residual(case.label, truth, output_scale)),
+        verified_error=norm(residual(case.prediction, truth, output_scale)),
+        status=solution.status,
+    )

@@ -8,6 +8,7 @@ import pytest
 from helpers import Linear, NumpyOracle, gap, linear_pair, smooth_noise
 
 import oracle_adv as oa
+from oracle_adv.core.errors import Argument, ArgumentError
 
 TANH = oa.FunctionOracle(jnp.tanh)
 XS = np.float32(np.random.default_rng(0).uniform(-1, 1, (5, 6)))
@@ -48,7 +49,10 @@ def test_a_bad_warm_start_never_ends_below_the_clean_error(key):
 
 def test_samples_do_not_affect_each_other(dtype, key):
     xs, keys = XS.astype(dtype), jax.random.split(key, 5)
-    run = lambda xs, keys, **options: oa.attack(wavy, TANH, xs, BALL, key=keys, steps=12, **options)
+
+    def run(xs, keys, **options):
+        return oa.attack(wavy, TANH, xs, BALL, key=keys, steps=12, **options)
+
     alone = run(xs[:1], keys[:1])
     assert alone.inputs.dtype == alone.error.dtype == alone.labels.dtype == dtype
     xs[1] *= 1e6
@@ -67,9 +71,9 @@ def test_one_key_is_folded_with_the_index_before_chunking(key):
 
 
 def test_under_vmap_over_radii(key):
-    run = lambda radius: oa.attack(
-        wavy, TANH, XS, oa.LpBall(radius), key=key, rule=oa.Replace(), steps=2
-    )
+    def run(radius):
+        return oa.attack(wavy, TANH, XS, oa.LpBall(radius), key=key, rule=oa.Replace(), steps=2)
+
     assert gap(jax.vmap(run)(jnp.array([0.1, 0.3])).error[1], run(0.3).error) < 1e-5
 
 
@@ -151,7 +155,7 @@ def test_a_search_that_never_got_anywhere_is_no_result(key):
     assert names(result) == ["FAILED"]
 
 
-def test_a_search_hemmed_in_by_failures_is_no_result(key):
+def test_a_search_that_failures_hold_at_its_start_is_no_result(key):
     oracle = oa.FunctionOracle(lambda x: (x, abs(x - 3).max() < 2e-4), has_status=True)
     result = oa.attack(lambda x: 2 * x, oracle, np.float32([[3, 3]]), oa.LpBall(1.0), key=key)
     assert names(result) == ["FAILED"]
@@ -168,7 +172,10 @@ def test_a_plain_callable_is_not_stuck_with_its_first_weights(key):
     oracle, xs = oa.FunctionOracle(lambda x: x), np.ones((1, 4), np.float32)
     instance, weights = Scaled(2.0), jnp.float32(2)
     models = (instance, lambda x: weights * x)
-    errors = lambda: [oa.generalisation_error(m, oracle, xs).norm.item() for m in models]
+
+    def errors():
+        return [oa.generalisation_error(model, oracle, xs).norm.item() for model in models]
+
     assert errors() == [2, 2]
     instance.weight, weights = 10.0, jnp.float32(5)
     assert errors() == [18, 8]
@@ -187,7 +194,10 @@ def test_a_derivative_that_fails_everywhere_is_reported(key):
 def test_pytree_inputs_with_a_pinned_leaf(key):
     xs = {"field": XS, "gain": np.float32([1, 2, 3, 4, 5])}
     oracle = oa.FunctionOracle(lambda x: (x["gain"] * jnp.tanh(x["field"]), x["gain"]))
-    model = lambda x: (x["gain"] * wavy(x["field"]), x["gain"] ** 2)
+
+    def model(x):
+        return x["gain"] * wavy(x["field"]), x["gain"] ** 2
+
     ball = oa.LpBall(0.5, mask={"field": True, "gain": False})
     result = oa.attack(model, oracle, xs, ball, key=key, steps=5)
     assert np.array_equal(result.inputs["gain"], xs["gain"])
@@ -225,6 +235,37 @@ def test_bad_arguments_are_named(call, message, key):
         call(lambda **changes: oa.attack(**defaults | changes))
 
 
+def test_too_few_solves_carries_its_argument(key):
+    with pytest.raises(ArgumentError) as raised:
+        oa.attack(wavy, TANH, XS, BALL, key=key, max_solves=1)
+    assert Argument("max_solves", 1) in raised.value.args
+
+
+@pytest.mark.parametrize("objective", [oa.Discrepancy(), oa.ModelChange()])
+def test_a_history_does_not_set_off_debug_nans(objective, key):
+    def run(xs):
+        options = {"objective": objective, "steps": 3, "history": True, "chunk_size": 5}
+        return oa.attack(wavy, TANH, xs, BALL, key=key, **options).history
+
+    with jax.debug_nans(True):
+        history = run(XS)
+    angles = np.asarray(history.step_angle)
+    assert isinstance(history.step_angle, jax.Array) and angles.dtype == np.float32
+    assert np.isnan(angles[:, :2]).all() and np.all(angles[:, 2:] >= 0)
+    np.testing.assert_allclose(jax.jit(run)(XS).step_angle, angles, atol=0.1)
+
+
+def test_a_long_search_traces_its_step_once(key):
+    traces = []
+
+    def solver(x):
+        traces.append(None)
+        return jnp.tanh(x)
+
+    oa.attack(wavy, oa.FunctionOracle(solver), XS, BALL, key=key)
+    assert len(traces) == 1
+
+
 def test_bad_values_become_a_status_under_jit(key):
     def run(xs, radius):
         return oa.attack(wavy, TANH, xs, oa.LpBall(radius, upper=1), key=key, steps=2)
@@ -253,7 +294,9 @@ class TestWithoutAVjp:
 
     def test_data_with_a_large_mean(self, key):
         def gain(mean):
-            model = lambda x: jnp.sin(x - mean)
+            def model(x):
+                return jnp.sin(x - mean)
+
             oracle = oa.FunctionOracle(lambda x: model(x) + jnp.sin(4 * (x - mean)), vjp=False)
             result = oa.attack(
                 model, oracle, np.full((1, 64), mean + 0.3, np.float32), BALL, key=key
@@ -262,12 +305,12 @@ class TestWithoutAVjp:
 
         assert gain(1000.0) > 0.8 * gain(0.0)
 
-    @pytest.mark.parametrize("budget", [12, 100])
-    def test_the_budget_of_solves_holds(self, budget, key):
+    @pytest.mark.parametrize("limit", [12, 100])
+    def test_max_solves_holds(self, limit, key):
         oracle, xs = NumpyOracle(has_vjp=False), np.float32([smooth_noise(0, 64)])
-        result = oa.attack(wavy, oracle, xs, BALL, key=key, max_solves=budget)
+        result = oa.attack(wavy, oracle, xs, BALL, key=key, max_solves=limit)
         assert result.error[0] > result.clean_error[0]
-        assert 0.7 * budget < int(result.num_solves[0]) == oracle.calls.forward <= budget
+        assert 0.7 * limit < int(result.num_solves[0]) == oracle.calls.forward <= limit
 
     def test_stopped_and_borrowed_gradients_say_so(self, key):
         black_box = oa.FunctionOracle(jnp.tanh, vjp=False)
@@ -292,3 +335,17 @@ def test_verification_tells_the_solvers_error_from_the_models(key):
     assert oa.verify(oracle, oa.attack(jnp.negative, oracle, xs, BALL, **options)).trusted.all()
     with pytest.raises(ValueError, match="`reference`"):
         oa.verify(TANH, result)
+
+
+def test_verification_puts_failed_samples_last_also_under_jit(key):
+    oracle = oa.FunctionOracle(lambda x: (x, x[0] > 0), has_status=True)
+    xs = np.float32([[1], [-1], [3], [2]])
+    result = oa.attack(jnp.zeros_like, oracle, xs, oa.LpBall(0.0), key=key, steps=1)
+
+    def run(result):
+        return oa.verify(oracle, result, reference=oa.FunctionOracle(lambda x: 1.5 * x))
+
+    for checked in (run(result), jax.jit(run)(result), jax.jit(lambda: run(result))()):
+        assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(checked))
+        assert checked.indices.tolist() == [2, 3, 0, 1]
+        np.testing.assert_allclose(checked.solver_error, [1.5, 1, 0.5, np.nan])
