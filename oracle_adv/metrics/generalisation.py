@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core.batches import as_batch
-from ..core.norms import relative
+from ..core.measures import relative_error
 from ..core.status import PerSample, Solution
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
@@ -16,13 +16,15 @@ from ..oracles.protocol import AbstractOracle
 
 
 class GeneralisationError(PerSample):
-    """Per-sample sizes of F - G. They are NaN where the solve or the model failed.
+    """The size of the model's output minus the oracle's, for each sample.
+
+    The errors are NaN where the solve or the model failed.
 
     Attributes:
-        norm: The 2-norm.
-        mse: The mean of the squared entries.
-        rmse: Its root.
-        relative: The 2-norm over the target's. For an all-zero target, the 2-norm itself.
+        norm: The 2-norm of the difference.
+        mse: The mean of its squared entries.
+        rmse: The square root of `mse`.
+        relative: `norm` over `target_norm`. For a target that is all zero, it is `norm` itself.
         zero_target: Whether the target is all zero.
         target_norm: The 2-norm of the target.
         status: A [`Status`][oracle_adv.Status] code.
@@ -51,11 +53,14 @@ def generalisation_error(
     Args:
         model: Any callable on one sample.
         oracle: The solver.
-        xs: Inputs, with the batch on the leading axis; or the pairs that
+        xs: The inputs, with the batch on the leading axis; or the pairs that
             [`label`][oracle_adv.label] made of them, which are not solved again.
-        output_scale: Divides F - G and the target, for outputs of mixed units.
-        chunk_size: How many samples to evaluate at once.
-        devices: To share the samples between, such as `jax.devices()`.
+        output_scale: Divides the difference and the target, for outputs of mixed units. It is a
+            number, or is shaped like one output. By default nothing is scaled.
+        chunk_size: How many samples one core or device takes at once. Memory grows with it. The
+            default follows from the size of a sample.
+        devices: The devices to share the samples between, such as `jax.devices()`. By default
+            one device takes them all.
     """
     error = ErrorOperator(model, oracle, output_scale)
     if isinstance(xs, Labelled):
@@ -75,8 +80,16 @@ def _at_pair(error: ErrorOperator, x: PyTree[Array], target: Solution) -> Genera
 
 
 def _measure(evaluation: Evaluation) -> GeneralisationError:
-    size, target = evaluation.error, evaluation.target_norm
-    rmse = size / sum(leaf.size for leaf in jax.tree.leaves(evaluation.target)) ** 0.5
+    error = evaluation.error
+    target_norm = evaluation.target_norm
+    entries = sum(leaf.size for leaf in jax.tree.leaves(evaluation.target))
+    rmse = error / entries**0.5
     return GeneralisationError(
-        size, rmse**2, rmse, relative(size, target), target == 0, target, evaluation.status
+        norm=error,
+        mse=rmse**2,
+        rmse=rmse,
+        relative=relative_error(error, target_norm),
+        zero_target=target_norm == 0,
+        target_norm=target_norm,
+        status=evaluation.status,
     )

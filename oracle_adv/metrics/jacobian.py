@@ -2,22 +2,24 @@
 
 import enum
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..attacks.gradients import GradientKind
+from ..attacks.skipping import skip_unless
 from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.matrices import product
 from ..core.norms import nonzero, norm
 from ..core.status import Status, first_failure, require
-from ..oracles.error_operator import ErrorOperator, Evaluation, Gradient, scaled
+from ..oracles.error_operator import ErrorOperator, Evaluation, scaled
 from ..oracles.protocol import AbstractOracle
-from .differences import Differences
+from .cosines import smoothest_directions
+from .differences import Differences, irregular_pattern
 
 Inputs = Float[Array, " inputs"]
 Outputs = Float[Array, " outputs"]
@@ -27,9 +29,9 @@ class Part(enum.StrEnum):
     """Which Jacobian a metric measures. The plain strings serve too.
 
     Attributes:
-        ERROR: That of F - G.
-        MODEL: That of F. In a `Rollout` it includes the solver's frames.
-        SOLVER: That of G.
+        ERROR: The Jacobian of the model minus the solver.
+        MODEL: The model's. In a `Rollout` it includes the solver's frames that the model reads.
+        SOLVER: The solver's.
     """
 
     ERROR = "error"
@@ -42,29 +44,41 @@ def _no_model(_: PyTree) -> None:
 
 
 class Differentiated(eqx.Module):
-    """The map whose Jacobian is measured: what all samples share."""
+    """The map whose Jacobian is measured. All samples share it.
+
+    Attributes:
+        error: The model and the oracle, without whichever of them the part does not need.
+        input_scale: The unit of each input entry, or `None`.
+        part: Which of the error, the model and the solver the map is.
+        directions: The most directions that are probed where there is no VJP.
+    """
 
     error: ErrorOperator
     input_scale: PyTree
     part: Part = eqx.field(static=True)
-    directions: int = eqx.field(static=True)  # The most that are probed where there is no VJP.
+    directions: int = eqx.field(static=True)
 
     def __init__(
         self,
         model: Callable | None,
         oracle: AbstractOracle,
+        *,
         part: str,
-        scales: tuple[PyTree, PyTree],
+        input_scale: PyTree,
+        output_scale: PyTree,
         directions: int,
     ):
         if part not in tuple(Part):
             raise ValueError(f"`of` must be 'error', 'model' or 'solver', but is {part!r}.")
         check_count("directions", directions)
-        self.part, self.directions = Part(part), directions
-        self.input_scale = trees.parameters(scales[0])
+        self.part = Part(part)
+        self.directions = directions
+        self.input_scale = trees.parameters(input_scale)
         for leaf in jax.tree.leaves(self.input_scale):
             check_positive("input_scale", leaf, or_zero=True)
-        error = ErrorOperator(_no_model if part == Part.SOLVER else model, oracle, scales[1])  # pyright: ignore
+        # `ErrorOperator` refuses a model of `None`, which only the solver's Jacobian allows.
+        used_model: Any = _no_model if part == Part.SOLVER else model
+        error = ErrorOperator(used_model, oracle, output_scale)
         self.error = error.using(oracle.inputs_only()) if part == Part.MODEL else error
 
     def output(self, evaluation: Evaluation) -> PyTree[Array]:
@@ -75,122 +89,162 @@ class Differentiated(eqx.Module):
         return scaled(value, evaluation.scale)
 
     def kind(self, *, forward: bool) -> GradientKind:
-        """What the products are: those with J^T, and if `forward` those with J too."""
-        if not self.error.has_jvp and (forward or not self.error.has_vjp):
+        """Which derivative the products have: those with J^T, and if `forward` those with J too."""
+        needs_jvp = forward or not self.error.has_vjp
+        if needs_jvp and not self.error.has_jvp:
             return GradientKind.FINITE_DIFFERENCE
         return GradientKind.of(self.error.oracle)
 
 
-class Jacobian:
-    """J at one input, on flat vectors. It lives inside one trace. Only J^T works unless `forward`.
+class Pulled(NamedTuple):
+    """A product J^T w, and whether the model had a part in it."""
 
-    Without a VJP there is no product with J^T. J is then measured along the smoothest directions
-    once, and stands for its restriction to them, whose norms are lower bounds.
+    vector: Inputs
+    model_responds: Bool[Array, ""]
+
+
+class _Restriction(NamedTuple):
+    """J on a subspace: an orthonormal basis, and J times each of its vectors."""
+
+    basis: Float[Array, "directions inputs"]
+    images: Float[Array, "directions outputs"]
+
+
+class Jacobian:
+    """The Jacobian J at one input, acting on flat vectors. It lives inside one trace.
+
+    Without a VJP there is no product with J^T. J is then measured once along the smoothest
+    directions, and its restriction to them stands in for it. The norms of that are lower bounds.
+
+    Each product takes a flag, `active`. Where it is false the solver skips the sample, and the
+    product means nothing.
+
+    Args:
+        fn: The map to differentiate.
+        x: The input.
+        forward: Whether products with J will be needed, besides those with J^T.
 
     Attributes:
         value: The output at x, in its own shape.
-        status: Of that solve.
-        complete: Whether J is the whole Jacobian, and not a restriction.
-        probes: The products that the restriction took, or `None` if there is a VJP.
+        status: The status of the solve at x.
+        shape: The number of outputs and the number of inputs.
+        dtype: The dtype of the vectors.
     """
 
     def __init__(self, fn: Differentiated, x: PyTree[Array], *, forward: bool = True):
-        self.fn, self.x = fn, x
+        self._fn = fn
+        self._x = x
         scale = 1 if fn.input_scale is None else fn.input_scale
-        self.scale = trees.flatten(trees.broadcast_like(scale, x, "input_scale"))
+        self._scale = trees.flatten(trees.broadcast_like(scale, x, "input_scale"))
         if fn.error.has_vjp:
-            self.evaluation, self.value, self.pullback = fn.error.vjp(x, fn.output)
-            self.status, self.complete, self.probes = self.evaluation.status, True, None
+            self._evaluation, self.value, self._pullback = fn.error.vjp(x, fn.output)
         else:
-            self.evaluation = fn.error(x)
-            self.value, self.status = fn.output(self.evaluation), self.evaluation.status
-        self.differences = (
-            None
-            if fn.kind(forward=forward) != GradientKind.FINITE_DIFFERENCE
-            else self._calibrate()
-        )
-        if not fn.error.has_vjp:
-            self.basis = _smoothest(x, fn.directions)
-            images = jax.lax.map(lambda v: self._push(v, self.status == 0), self.basis)
-            self.images = trees.nan_unless(self.resolves(norm(images)), images)
-            self.complete, self.probes = len(self.basis) == self.scale.size, len(self.basis)
-        self.shape = (trees.flatten(self.value).size, self.scale.size)
-        self.dtype = self.scale.dtype
+            self._evaluation = fn.error(x)
+            self.value = fn.output(self._evaluation)
+        self.status = self._evaluation.status
+        self.shape = (sum(leaf.size for leaf in jax.tree.leaves(self.value)), self._scale.size)
+        self.dtype = self._scale.dtype
+
+        by_differences = fn.kind(forward=forward) == GradientKind.FINITE_DIFFERENCE
+        self._differences = self._calibrate_differences() if by_differences else None
+        self._restriction = None if fn.error.has_vjp else self._restrict()
+
+    @property
+    def solved(self) -> Bool[Array, ""]:
+        """Whether the solve at x succeeded."""
+        return self.status == 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether this is the whole Jacobian, and not a restriction to fewer directions."""
+        return self._restriction is None or len(self._restriction.basis) == self._scale.size
 
     def forward(self, v: Inputs, active: Bool[Array, ""]) -> Outputs:
-        """J v. Unless `active` it may be NaN, and a host solver is not called."""
-        if self.probes is None:
+        """The product J v."""
+        if self._restriction is None:
             return self._push(v, active)
-        return product(product(self.basis, v), self.images)
+        return product(product(self._restriction.basis, v), self._restriction.images)
 
     def backward(self, w: Outputs, active: Bool[Array, ""]) -> Inputs:
-        """J^T w, likewise."""
-        if self.probes is None:
-            return trees.flatten(self._pull(w, active).known.value) * self.scale
-        return product(product(self.images, w), self.basis)
+        """The product J^T w."""
+        return self.pull(w, active).vector
+
+    def pull(self, w: Outputs, active: Bool[Array, ""]) -> Pulled:
+        """The product J^T w, with what `status_of` needs to know about the model."""
+        if self._restriction is not None:
+            vector = product(product(self._restriction.images, w), self._restriction.basis)
+            return Pulled(vector, model_responds=jnp.array(True))
+        gradient = self._pullback(skip_unless(active, trees.unflatten(w, self.value)))
+        return Pulled(
+            vector=trees.flatten(gradient.known.value) * self._scale,
+            model_responds=gradient.model_responds | jnp.all(w == 0),  # Nothing responds to zero.
+        )
 
     def resolves(self, size: Float[Array, ""]) -> Bool[Array, ""]:
         """Whether products of this size mean anything. Finite differences may be mostly error."""
-        return jnp.array(True) if self.differences is None else self.differences.resolves(size)
+        return jnp.array(True) if self._differences is None else self._differences.resolves(size)
 
-    def status_of(self, result: Array, w: Outputs | None = None) -> Int[Array, ""]:
-        """The status of something computed from products, which are NaN on failure.
+    def status_of(self, result: Array, pulled: Pulled | None = None) -> Int[Array, ""]:
+        """The status of a result that was computed from products, which are NaN on failure.
 
-        A model that gives no gradient along w, or along a stand-in for it, is flagged.
+        A model behind `round` or `stop_gradient` drops out of every product, so the result is
+        finite but wrong. Its status is `NO_GRADIENT`, unless the model really is constant.
+
+        Args:
+            result: What was computed.
+            pulled: The product that the result rests on, if there is just one. By default the
+                model is tried on a vector that involves every output.
         """
-        status = first_failure(
-            self.status, require(trees.all_finite(result), Status.GRADIENT_FAILED)
-        )
-        if self.probes is not None or self.fn.part == Part.SOLVER:
+        finite = require(trees.all_finite(result), Status.GRADIENT_FAILED)
+        status = first_failure(self.status, finite)
+        if self._restriction is not None or self._fn.part == Part.SOLVER:
             return status
-        w = np.cos(2.4 * np.arange(self.shape[0]), dtype=self.dtype) if w is None else w  # pyright: ignore
-        responds = self._pull(w, self.status == 0).model_responds | jnp.all(w == 0)  # pyright: ignore
-        honest = responds | self.fn.error.model_is_constant(self.evaluation)
-        return first_failure(status, require(honest, Status.NO_GRADIENT))
+        if pulled is None:
+            # An iteration's own vectors would not do. They are zero in each output that the model
+            # gets exactly right, and those may be the only ones in which it responds.
+            w = jnp.asarray(irregular_pattern(self.shape[0], self.dtype))
+            pulled = self.pull(w, self.solved)
+        believable = pulled.model_responds | self._fn.error.model_is_constant(self._evaluation)
+        return first_failure(status, require(believable, Status.NO_GRADIENT))
 
-    def _pull(self, w: Outputs, active: Bool[Array, ""]) -> Gradient:
-        return self.pullback(trees.unflatten(trees.nan_unless(active, w), self.value))
+    def num_products(self, requested: Int[Array, ""] | int) -> Int[Array, ""]:
+        """How many products reached the model and the solver, when this many were requested.
 
-    def cost(self, products: Int[Array, ""] | int) -> Int[Array, ""]:
-        """The products of the real operator, for this many of this one."""
-        return jnp.asarray(products if self.probes is None else self.probes, jnp.int32)
+        A restriction takes one for each of its directions, and is free to use after that.
+        """
+        count = requested if self._restriction is None else len(self._restriction.basis)
+        return jnp.asarray(count, jnp.int32)
 
     def _push(self, v: Inputs, active: Bool[Array, ""]) -> Outputs:
-        if self.differences is not None:
-            return self.differences(v, active)
-        x = trees.nan_unless(active, self.x)
-        tangent = self.fn.error.jvp(x, trees.unflatten(self.scale * v, x), self.fn.output)
+        """J v from the model and the solver themselves: by their JVPs, or by differences."""
+        if self._differences is not None:
+            return self._differences(v, active)
+        change = trees.unflatten(self._scale * v, self._x)
+        tangent = self._fn.error.jvp(skip_unless(active, self._x), change, self._fn.output)
         return trees.flatten(tangent.value)
 
-    def _calibrate(self) -> Differences:
-        error, free, seen = self.fn.error, self.scale != 0, self.evaluation
+    def _output_after(self, change: Inputs, active: Bool[Array, ""]) -> Outputs:
+        """The output at x plus a change, which is in the units of `input_scale`."""
+        moved = trees.add(self._x, trees.unflatten(self._scale * change, self._x))
+        return trees.flatten(self._fn.output(self._fn.error(skip_unless(active, moved))))
 
-        def moved(change: Inputs) -> Outputs:
-            point = trees.add(self.x, trees.unflatten(self.scale * change, self.x))
-            return trees.flatten(self.fn.output(error(point)))
+    def _calibrate_differences(self) -> Differences:
+        free = self._scale != 0
+        scaled_x = jnp.where(free, trees.flatten(self._x) / nonzero(self._scale), 0)
+        if self._fn.part == Part.ERROR:  # Both outputs are rounded before they are subtracted.
+            output_size = self._evaluation.target_norm + self._evaluation.error
+        else:
+            output_size = norm(self.value)
+        return Differences(
+            self._output_after,
+            value=trees.flatten(self.value),
+            x=trees.unflatten(scaled_x, self._x),
+            free=free,
+            noise=max(self._fn.error.oracle.noise, self._fn.error.model.noise),
+            output_size=output_size,
+        )
 
-        units = jnp.where(free, trees.flatten(self.x) / nonzero(self.scale), 0)
-        size = norm(self.value) if self.fn.part != Part.ERROR else seen.target_norm + seen.error
-        noise = max(error.oracle.noise, error.model.noise)
-        value = trees.flatten(self.value)
-        return Differences(moved, value, trees.unflatten(units, self.x), free, noise, size)
-
-
-def _smoothest(x: PyTree[Array], count: int) -> Float[Array, "count inputs"]:
-    """The first vectors of an orthonormal cosine basis of all leaves, slowest first."""
-    leaves, dtype = jax.tree.leaves(x), trees.dtype_of(x)
-    shapes = [leaf.shape or (1,) for leaf in leaves]
-    speeds = [np.sum(np.indices(shape) ** 2, axis=0).ravel() for shape in shapes]
-    chosen = np.argsort(np.concatenate(speeds), kind="stable")[:count]
-    blocks, start = [], 0
-    for shape, leaf in zip(shapes, leaves, strict=True):
-        own = (chosen >= start) & (chosen < start + leaf.size)
-        block = jnp.asarray(own[:, None], dtype)
-        modes = np.unravel_index(np.where(own, chosen - start, 0), shape)
-        for mode, n in zip(modes, shape, strict=True):
-            cosine = np.cos(np.pi * np.outer(mode, np.arange(n) + 0.5) / n)
-            cosine /= np.linalg.norm(cosine, axis=1, keepdims=True)
-            block = (block[:, :, None] * cosine[:, None].astype(dtype)).reshape(len(chosen), -1)
-        blocks.append(block)
-        start += leaf.size
-    return jnp.concatenate(blocks, axis=1)
+    def _restrict(self) -> _Restriction:
+        basis = smoothest_directions(self._x, self._fn.directions)
+        images = jax.lax.map(lambda v: self._push(v, self.solved), basis)
+        return _Restriction(basis, trees.nan_unless(self.resolves(norm(images)), images))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..attacks.gradients import GradientKind
@@ -17,20 +16,23 @@ from ..core.status import PerSample, Status, first_failure, require
 from ..execution.chunks import default_chunk_size, map_samples
 from ..execution.devices import Devices
 from ..oracles.protocol import AbstractOracle
-from .jacobian import Differentiated, Jacobian
+from .jacobian import Differentiated, Jacobian, Part
 from .svd import AbstractSingularMethod, Lanczos
 
 
 class JacobianError(PerSample):
-    """g = J_E^T e for each sample: the gradient of half the squared error. NaN on failure.
+    """The gradient g = J^T e of half the squared error, for each sample.
+
+    Here e is the model's output minus the oracle's, and J is its Jacobian. `value`, `direction`
+    and `vector` are NaN unless the status is `OK`.
 
     Attributes:
         value: The 2-norm of g. An attack of small radius r raises ||e||^2 / 2 by r times this.
-        direction: g over its norm, shaped like the inputs: where such an attack goes.
+        direction: g over its norm, shaped like the inputs. Such an attack goes this way.
         vector: g itself.
         error: The 2-norm of e.
-        exact: False where only the smoothest directions were probed, for lack of a VJP. The value
-            is then a lower bound.
+        exact: Whether g is complete. Without a VJP only the smoothest directions are probed, and
+            the value may be a lower bound.
         status: A [`Status`][oracle_adv.Status] code.
         gradient: Which kind of derivative it had.
     """
@@ -47,13 +49,16 @@ class JacobianError(PerSample):
 class SingularTriplets(PerSample):
     """The leading singular values and vectors of each sample's Jacobian, largest first.
 
+    With the status `NOT_CONVERGED` the values are lower bounds. After any other failure, such as a
+    failed solve or a model with no gradient, the values and the vectors are NaN.
+
     Attributes:
-        values: They approach the true ones from below. NaN where a solve failed.
+        values: The singular values. They approach the true ones from below.
         right: Unit input directions, shaped like the inputs with the rank as axis 1.
-        left: The unit output directions that they map to, likewise.
+        left: The unit output directions that they map to, also with the rank as axis 1.
         converged: Whether each triplet met the tolerance.
         exact: Whether all did, on the whole Jacobian. If not, the values are lower bounds.
-        num_products: Products with J or J^T.
+        num_products: The number of products with the Jacobian or its transpose.
         status: A [`Status`][oracle_adv.Status] code: `NOT_CONVERGED` unless all converged.
         gradient: Which kind of derivative the products had.
     """
@@ -84,29 +89,46 @@ def jacobian_error(
     Args:
         model: Any callable on one sample.
         oracle: The solver.
-        xs: Inputs, with the batch on the leading axis.
-        input_scale: The unit of each input entry, shaped like one sample. Zero leaves it out.
-        output_scale: Divides F - G, for outputs of mixed units.
-        directions: Without a VJP, the most directions to probe, smoothest first. Each costs a
-            JVP, or two solves.
-        chunk_size: How many samples to measure at once.
-        devices: To share the samples between, such as `jax.devices()`.
+        xs: The inputs, with the batch on the leading axis.
+        input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
+            zero leaves its entry out. By default every unit is one.
+        output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
+            like one output. By default nothing is scaled.
+        directions: Where the model or the oracle has no VJP, the most directions to probe,
+            smoothest first. Each costs a JVP, or two solves.
+        chunk_size: How many samples one core or device takes at once. Memory grows with it. The
+            default follows from the size of a sample.
+        devices: The devices to share the samples between, such as `jax.devices()`. By default
+            one device takes them all.
     """
-    fn = Differentiated(model, oracle, "error", (input_scale, output_scale), directions)
-    return map_samples(
-        _jacobian_error, fn, as_batch(xs, "xs"), chunk_size=chunk_size, devices=devices
+    fn = Differentiated(
+        model,
+        oracle,
+        part=Part.ERROR,
+        input_scale=input_scale,
+        output_scale=output_scale,
+        directions=directions,
     )
+    xs = as_batch(xs, "xs")
+    return map_samples(_jacobian_error, fn, xs, chunk_size=chunk_size, devices=devices)
 
 
 def _jacobian_error(fn: Differentiated, x: PyTree[Array]) -> JacobianError:
     jacobian = Jacobian(fn, x, forward=False)
-    e = trees.flatten(jacobian.value)
-    g = jacobian.backward(normalise(e), jacobian.status == 0)
-    status, size = jacobian.status_of(g, normalise(e)), norm(e)
-    direction, vector = (trees.unflatten(v, x) for v in (normalise(g), size * g))
-    exact = (status == 0) & jacobian.complete
+    residual = trees.flatten(jacobian.value)
+    error = norm(residual)
+    # A unit vector is pulled back, so that a tiny or a huge error stays within the dtype's range.
+    pulled = jacobian.pull(normalise(residual), jacobian.solved)
+    status = jacobian.status_of(pulled.vector, pulled)
+    slope = trees.nan_unless(status == 0, pulled.vector)
     return JacobianError(
-        size * norm(g), direction, vector, size, exact, status, fn.kind(forward=False)
+        value=error * norm(slope),
+        direction=trees.unflatten(normalise(slope), x),
+        vector=trees.unflatten(error * slope, x),
+        error=error,
+        exact=(status == 0) & jacobian.complete,
+        status=status,
+        gradient=fn.kind(forward=False),
     )
 
 
@@ -132,24 +154,39 @@ def singular_triplets(
     Args:
         model: Any callable on one sample. It may be `None` for the solver's Jacobian.
         oracle: The solver.
-        xs: Inputs, with the batch on the leading axis.
-        k: How many.
-        key: One key, or one per sample.
-        of: `"error"`, `"model"` or `"solver"`.
-        method: The default is `Lanczos()`; `PowerIteration()` is the paper's.
-        input_scale: As in [`jacobian_error`][oracle_adv.jacobian_error].
-        output_scale: Likewise.
-        directions: Likewise.
-        chunk_size: How many samples to measure at once.
-        devices: To share the samples between, such as `jax.devices()`.
+        xs: The inputs, with the batch on the leading axis.
+        k: How many singular values to find.
+        key: One random key, or one for each sample.
+        of: Whose Jacobian to measure: `"error"` for the model minus the solver, which is the
+            default, or `"model"` or `"solver"`.
+        method: How to iterate. The default is `Lanczos()`; `PowerIteration()` is the paper's.
+        input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
+            zero leaves its entry out. By default every unit is one.
+        output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
+            like one output. By default nothing is scaled.
+        directions: Where the model or the oracle has no VJP, the most directions to probe,
+            smoothest first. Each costs a JVP, or two solves.
+        chunk_size: How many samples one core or device takes at once. Memory grows with it. The
+            default follows from the size of a sample.
+        devices: The devices to share the samples between, such as `jax.devices()`. By default
+            one device takes them all.
     """
     check_count("k", k)
-    method = Lanczos() if method is None else method
+    if method is None:
+        method = Lanczos()
     check_type("method", method, AbstractSingularMethod, "PowerIteration()")
-    fn = Differentiated(model, oracle, of, (input_scale, output_scale), directions)
+    fn = Differentiated(
+        model,
+        oracle,
+        part=of,
+        input_scale=input_scale,
+        output_scale=output_scale,
+        directions=directions,
+    )
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
-    chunk_size = max(1, default_chunk_size(xs, fn) // k) if chunk_size is None else chunk_size
+    if chunk_size is None:  # Each sample takes k products at once.
+        chunk_size = max(1, default_chunk_size(xs, fn) // k)
     return map_samples(_triplets, (fn, method, k), xs, keys, chunk_size=chunk_size, devices=devices)
 
 
@@ -158,25 +195,24 @@ def _triplets(
 ) -> SingularTriplets:
     fn, method, k = shared
     jacobian = Jacobian(fn, x)
-    if k > min(jacobian.shape):
-        raise ValueError(
-            f"`k={k}` is too many: the Jacobian is {jacobian.shape[0]} by {jacobian.shape[1]}."
-        )
-    values, left, right, converged, steps = method.run(jacobian, k, key)
-    values = trees.nan_unless(jacobian.resolves(values[0]), values)
-    valid = jnp.isfinite(values).all()
-    converged &= valid
-    status = first_failure(
-        jacobian.status_of(values), require(converged.all(), Status.NOT_CONVERGED)
-    )
-    shaped = lambda rows, like: jax.vmap(trees.unflatten, (0, None))(rows, like)
+    outputs, inputs = jacobian.shape
+    if k > min(outputs, inputs):
+        raise ValueError(f"`k={k}` is too many: the Jacobian is {outputs} by {inputs}.")
+    estimate = method.run(jacobian, k, key)
+
+    resolved = jacobian.resolves(estimate.values[0])
+    products_status = jacobian.status_of(trees.nan_unless(resolved, estimate.values))
+    valid = products_status == 0  # An estimate that has only not converged is still a lower bound.
+    converged = estimate.converged & valid
+    status = first_failure(products_status, require(converged.all(), Status.NOT_CONVERGED))
+    unflatten_rows = jax.vmap(trees.unflatten, in_axes=(0, None))
     return SingularTriplets(
-        values=values,
-        right=trees.nan_unless(valid, shaped(right, x)),
-        left=trees.nan_unless(valid, shaped(left, jacobian.value)),
+        values=trees.nan_unless(valid, estimate.values),
+        right=trees.nan_unless(valid, unflatten_rows(estimate.right, x)),
+        left=trees.nan_unless(valid, unflatten_rows(estimate.left, jacobian.value)),
         converged=converged,
         exact=(status == 0) & jacobian.complete,
-        num_products=jacobian.cost(2 * k * steps),
+        num_products=jacobian.num_products(2 * k * estimate.steps),
         status=status,
         gradient=fn.kind(forward=True),
     )

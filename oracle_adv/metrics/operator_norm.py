@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from ..attacks.gradients import GradientKind
 from ..constraints.projections import steepest_direction
@@ -24,18 +25,23 @@ from .jacobian import Differentiated, Inputs, Jacobian
 from .local import singular_triplets
 from .svd import Lanczos
 
-_STARTS = 4  # Ascents that a lower bound is the best of.
+_STARTS = 4  # A lower bound is the best of the iterations from this many random vectors.
+_MAX_STEPS = 50  # Of each of those iterations.
+_TOLERANCE = 1e-4  # An iteration has converged once a step gains less than this share.
 
 
 class OperatorNorm(PerSample):
-    """The largest ||J v||_q over ||v||_p <= 1, for each sample. NaN where a solve failed.
+    """The largest ||J v||_q over ||v||_p <= 1, for each sample's Jacobian J.
+
+    With the status `NOT_CONVERGED` the value is a lower bound. After any other failure, such as a
+    failed solve or a model with no gradient, the value and the direction are NaN.
 
     Attributes:
         value: The norm, or a lower bound on it.
         direction: A v that attains the value, shaped like the inputs.
         converged: Whether the iteration settled.
         exact: Whether the value is the norm. If not, it is a lower bound.
-        num_products: Products with J or J^T.
+        num_products: The number of products with J or J^T.
         status: A [`Status`][oracle_adv.Status] code.
         gradient: Which kind of derivative the products had.
     """
@@ -54,17 +60,33 @@ def spectral_norm(
 ) -> OperatorNorm:
     """The largest singular value of the error's Jacobian at each input.
 
+    It is the most that a small change of the input can change the error, for each unit of its own
+    2-norm.
+
     Args:
-        model: Any callable on one sample.
+        model: Any callable on one sample. It may be `None` for the solver's Jacobian.
         oracle: The solver.
-        xs: Inputs, with the batch on the leading axis.
-        key: One key, or one per sample.
+        xs: The inputs, with the batch on the leading axis.
+        key: One random key, or one for each sample.
         **options: The keywords of [`singular_triplets`][oracle_adv.singular_triplets], such as
             `of="solver"` and `method`.
     """
-    top = singular_triplets(model, oracle, xs, 1, key=key, **options)
-    leading = trees.take((top.values, top.right, top.converged), (slice(None), 0))
-    return OperatorNorm(*leading, top.exact, top.num_products, top.status, top.gradient)
+    triplets = singular_triplets(model, oracle, xs, 1, key=key, **options)
+    return OperatorNorm(
+        value=_first_rank(triplets.values),
+        direction=jax.tree.map(_first_rank, triplets.right),
+        converged=_first_rank(triplets.converged),
+        exact=triplets.exact,
+        num_products=triplets.num_products,
+        status=triplets.status,
+        gradient=triplets.gradient,
+    )
+
+
+def _first_rank(array: Shaped[Array, "batch k *rest"]) -> Shaped[Array, "batch *rest"]:
+    if trees.is_traced(array):
+        return array[:, 0]
+    return jax.device_put(np.asarray(array)[:, 0])  # JAX would compile a program for the slice.
 
 
 def operator_norm(
@@ -91,23 +113,31 @@ def operator_norm(
     Args:
         model: Any callable on one sample. It may be `None` for the solver's Jacobian.
         oracle: The solver.
-        xs: Inputs, with the batch on the leading axis.
-        p: The input norm, from 1 to infinity.
-        q: The output norm, likewise.
-        key: One key, or one per sample.
-        of: `"error"`, `"model"` or `"solver"`.
-        max_products: The most products with J or J^T for each sample, at least 8.
-        input_scale: As in [`jacobian_error`][oracle_adv.jacobian_error].
-        output_scale: Likewise.
-        chunk_size: How many samples to measure at once.
-        devices: To share the samples between, such as `jax.devices()`.
+        xs: The inputs, with the batch on the leading axis.
+        p: The exponent of the input's norm, from 1 to infinity.
+        q: The exponent of the output's norm, from 1 to infinity.
+        key: One random key, or one for each sample.
+        of: Whose Jacobian to measure: `"error"` for the model minus the solver, which is the
+            default, or `"model"` or `"solver"`.
+        max_products: The most products with the Jacobian or its transpose for each sample. It
+            must be at least 8.
+        input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
+            zero leaves its entry out. By default every unit is one.
+        output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
+            like one output. By default nothing is scaled.
+        chunk_size: How many samples one core or device takes at once. Memory grows with it. The
+            default follows from the size of a sample.
+        devices: The devices to share the samples between, such as `jax.devices()`. By default
+            one device takes them all.
     """
     check_exponent("p", p)
     check_exponent("q", q)
     check_count("max_products", max_products, least=2 * _STARTS)
     if p == q == 2:
         return spectral_norm(
-            *(model, oracle, xs),
+            model,
+            oracle,
+            xs,
             key=key,
             of=of,
             method=Lanczos(max_steps=min(64, max_products // 2)),
@@ -117,69 +147,151 @@ def operator_norm(
             chunk_size=chunk_size,
             devices=devices,
         )
-    fn = Differentiated(model, oracle, of, (input_scale, output_scale), max_products)
+    fn = Differentiated(
+        model,
+        oracle,
+        part=of,
+        input_scale=input_scale,
+        output_scale=output_scale,
+        directions=max_products,
+    )
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
-    return map_samples(_measure, (fn, p, q), xs, keys, chunk_size=chunk_size, devices=devices)
+    shared = (fn, p, q, max_products)
+    return map_samples(_measure, shared, xs, keys, chunk_size=chunk_size, devices=devices)
 
 
-def _dual(p: float) -> float:
-    return math.inf if p == 1 else 1 if p == math.inf else p / (p - 1)
+class _Maximum(NamedTuple):
+    """The outcome of one way to find the norm."""
+
+    values: Float[Array, " tried"]  # The norm is the largest of these.
+    direction: Inputs  # It attains the largest.
+    converged: Bool[Array, ""] | bool
+    products: Int[Array, ""] | int
 
 
 def _measure(
-    shared: tuple[Differentiated, float, float], x: PyTree[Array], key: PRNGKeyArray
+    shared: tuple[Differentiated, float, float, int], x: PyTree[Array], key: PRNGKeyArray
 ) -> OperatorNorm:
-    fn, p, q = shared
+    fn, p, q, max_products = shared
     jacobian = Jacobian(fn, x)
-    (outputs, inputs), solved = jacobian.shape, jacobian.status == 0
-    unit = lambda index, size: jax.nn.one_hot(index, size, dtype=jacobian.dtype)
-    by_rows = (q == math.inf or outputs == 1) and outputs < fn.directions
-    by_columns = (p == 1 or inputs == 1) and inputs <= fn.directions
-    if by_rows and not (by_columns and inputs < outputs):
-        row = lambda i: jacobian.backward(unit(i, outputs), solved)
-        sizes = jax.lax.map(lambda i: norm(row(i), _dual(p)), jnp.arange(outputs))
-        v, converged, products = steepest_direction(row(sizes.argmax()), p), True, outputs + 1
-    elif by_columns:
-        column = lambda j: jacobian.forward(unit(j, inputs), solved)
-        sizes = jax.lax.map(lambda j: norm(column(j), q), jnp.arange(inputs))
-        v, converged, products = unit(sizes.argmax(), inputs), True, inputs
+    outputs, inputs = jacobian.shape
+    rows_suffice = (q == math.inf or outputs == 1) and outputs < max_products
+    columns_suffice = (p == 1 or inputs == 1) and inputs <= max_products
+    if columns_suffice and (inputs < outputs or not rows_suffice):
+        maximum = _largest_column(jacobian, q)
+    elif rows_suffice:
+        maximum = _largest_row(jacobian, p)
     else:
-        steps = min(50, fn.directions // (2 * _STARTS))
-        ascend = lambda key: _ascend(jacobian, p, q, steps, key)
-        sizes, vs, settled, counts = jax.vmap(ascend)(jax.random.split(key, _STARTS))
-        v, converged, products = vs[sizes.argmax()], settled[sizes.argmax()], 2 * counts.sum()
-    usable = (by_rows and not by_columns) | jacobian.resolves(sizes.max())
-    status = jacobian.status_of(trees.nan_unless(usable, sizes))
+        maximum = _best_iteration(jacobian, p, q, max_products, key)
+
+    value = maximum.values.max()
+    # Rows come from products with J^T, so differences that stand in for J do not touch them.
+    forward = columns_suffice or not rows_suffice
+    resolved = jacobian.resolves(value) if forward else True
+    status = jacobian.status_of(trees.nan_unless(resolved, maximum.values))
+    ok = status == 0
+    # Multiplying by NaN would not do: XLA turns a product with a one-hot vector into a selection.
+    direction = jnp.where(ok, maximum.direction, jnp.nan)
     return OperatorNorm(
-        *trees.nan_unless(status == 0, (sizes.max(), trees.unflatten(v, x))),
-        converged=(status == 0) & converged,
-        exact=(status == 0) & (jacobian.complete and (by_rows or by_columns)),
-        num_products=jacobian.cost(products),
+        value=trees.nan_unless(ok, value),
+        direction=trees.unflatten(direction, x),
+        converged=ok & maximum.converged,
+        exact=ok & (jacobian.complete and (rows_suffice or columns_suffice)),
+        num_products=jacobian.num_products(maximum.products),
         status=status,
-        gradient=fn.kind(forward=not by_rows or by_columns),
+        gradient=fn.kind(forward=forward),
     )
 
 
-def _ascend(
-    jacobian: Jacobian, p: float, q: float, steps: int, key: PRNGKeyArray
-) -> tuple[Array, Inputs, Array, Array]:
-    """Boyd's iteration, which never loses: the value, its direction, convergence, and the steps."""
+def _dual(p: float) -> float:
+    """The exponent of the dual norm."""
+    if p == 1:
+        return math.inf
+    return 1 if p == math.inf else p / (p - 1)
 
-    def going(carry: tuple) -> Bool[Array, ""]:
-        value, _, _, settled, count = carry
-        return ~settled & (count < steps) & jnp.isfinite(value)
 
-    def step(carry: tuple) -> tuple:
-        old, _, v, _, count = carry
-        image = jacobian.forward(v, going(carry))
-        g = jacobian.backward(steepest_direction(image, _dual(q)), going(carry))
+def _largest_row(jacobian: Jacobian, p: float) -> _Maximum:
+    """The p-to-infinity norm, which is the largest dual norm of a row."""
+    outputs, _ = jacobian.shape
+
+    def row(index: Int[Array, ""]) -> Inputs:
+        unit_vector = jax.nn.one_hot(index, outputs, dtype=jacobian.dtype)
+        return jacobian.backward(unit_vector, jacobian.solved)
+
+    # Only the norms are kept, so that no matrix is formed. The largest row is then found again.
+    values = jax.lax.map(lambda index: norm(row(index), _dual(p)), jnp.arange(outputs))
+    direction = steepest_direction(row(values.argmax()), p)
+    return _Maximum(values, direction, converged=True, products=outputs + 1)
+
+
+def _largest_column(jacobian: Jacobian, q: float) -> _Maximum:
+    """The 1-to-q norm, which is the largest q-norm of a column."""
+    _, inputs = jacobian.shape
+
+    def unit_vector(index: Int[Array, ""]) -> Inputs:
+        return jax.nn.one_hot(index, inputs, dtype=jacobian.dtype)
+
+    def column_norm(index: Int[Array, ""]) -> Float[Array, ""]:
+        return norm(jacobian.forward(unit_vector(index), jacobian.solved), q)
+
+    values = jax.lax.map(column_norm, jnp.arange(inputs))
+    return _Maximum(values, unit_vector(values.argmax()), converged=True, products=inputs)
+
+
+def _best_iteration(
+    jacobian: Jacobian, p: float, q: float, max_products: int, key: PRNGKeyArray
+) -> _Maximum:
+    """A lower bound on any norm: the best of Boyd's iterations from a few random starts."""
+    max_steps = min(_MAX_STEPS, max_products // (2 * _STARTS))
+    keys = jax.random.split(key, _STARTS)
+    ends = jax.vmap(lambda key: _boyd_iteration(jacobian, p, q, max_steps, key))(keys)
+    best = ends.value.argmax()
+    return _Maximum(
+        values=ends.value,
+        direction=ends.direction[best],
+        converged=ends.converged[best],
+        products=2 * ends.steps.sum(),
+    )
+
+
+class _Iterate(NamedTuple):
+    value: Float[Array, ""]
+    direction: Inputs  # It attains the value.
+    next_direction: Inputs
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+def _boyd_iteration(
+    jacobian: Jacobian, p: float, q: float, max_steps: int, key: PRNGKeyArray
+) -> _Iterate:
+    """The power iteration, generalised to p-norms. Its value never falls from step to step."""
+
+    def unfinished(iterate: _Iterate) -> Bool[Array, ""]:
+        return ~iterate.converged & (iterate.steps < max_steps) & jnp.isfinite(iterate.value)
+
+    def step(old: _Iterate) -> _Iterate:
+        active = unfinished(old)
+        image = jacobian.forward(old.next_direction, active)
+        gradient = jacobian.backward(steepest_direction(image, _dual(q)), active)
         value = norm(image, q)
-        return value, v, steepest_direction(g, p), value <= old * (1 + 1e-4), count + 1
+        return _Iterate(
+            value=value,
+            direction=old.next_direction,
+            next_direction=steepest_direction(gradient, p),
+            converged=value <= old.value * (1 + _TOLERANCE),
+            steps=old.steps + 1,
+        )
 
-    v = steepest_direction(jax.random.normal(key, jacobian.shape[1:], jacobian.dtype), p)
-    zero = trees.nan_unless(jacobian.status == 0, jnp.zeros((), jacobian.dtype))
-    value, v, _, settled, count = jax.lax.while_loop(
-        going, step, (zero - 1, v, v, jnp.array(False), jnp.int32(0))
+    _, inputs = jacobian.shape
+    direction = steepest_direction(jax.random.normal(key, (inputs,), jacobian.dtype), p)
+    start = _Iterate(
+        # Any first step gains on -1. After a failed solve, NaN stops the iteration at once.
+        value=trees.nan_unless(jacobian.solved, jnp.full((), -1, jacobian.dtype)),
+        direction=direction,
+        next_direction=direction,
+        converged=jnp.array(False),
+        steps=jnp.int32(0),
     )
-    return value, v, settled, count
+    return jax.lax.while_loop(unfinished, step, start)

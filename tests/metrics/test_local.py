@@ -155,10 +155,34 @@ def test_differences_are_right_or_flagged(forward, x, truth):
 
 
 def test_a_model_with_no_gradient_does_not_read_as_robust():
-    case = oa.FunctionOracle(jnp.zeros_like), np.float32([[1.2, 3.1]])
-    for model, status in ((jnp.round, oa.Status.NO_GRADIENT), (jnp.ones_like, 0)):
-        assert oa.jacobian_error(model, *case).status[0] == status
-        assert oa.spectral_norm(model, *case, key=KEY).status[0] == status
+    # The model equals the solver, but its gradient is hidden, so the products see only the solver.
+    def model(x):
+        return jax.lax.stop_gradient(jnp.sin(x))
+
+    oracle, xs = oa.FunctionOracle(jnp.sin), np.float32([[1.2, 3.1]])
+    slope = oa.jacobian_error(jnp.round, oracle, xs)
+    triplets = oa.singular_triplets(model, oracle, xs, 2, key=KEY)
+    top = oa.spectral_norm(model, oracle, xs, key=KEY)
+    by_columns = oa.operator_norm(model, oracle, xs, 1, 2, key=KEY)
+    for result in (slope, triplets, top, by_columns):
+        assert result.status[0] == oa.Status.NO_GRADIENT and not result.exact[0]
+    for result in (slope, top, by_columns):
+        assert np.isnan(result.value).all() and np.isnan(result.direction).all()
+    for array in (slope.vector, triplets.values, triplets.left, triplets.right):
+        assert np.isnan(array).all()
+    assert not triplets.converged.any() and not top.converged.any()
+    assert slope.error[0] == pytest.approx(np.linalg.norm(np.round(xs) - np.sin(xs)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [jnp.ones_like, lambda x: jnp.stack([jnp.sin(x[0]), 0 * x[1]])],
+    ids=["constant", "responds only where it is exact"],
+)
+def test_a_true_zero_gradient_is_believed(model):
+    result = oa.spectral_norm(model, oa.FunctionOracle(jnp.sin), np.float32([[1.2, 3.1]]), key=KEY)
+    assert result.ok.all() and result.value[0] == pytest.approx(-np.cos(3.1), rel=1e-5)
+    assert isinstance(result.value, jax.Array) and isinstance(result.direction, jax.Array)
 
 
 def test_a_large_black_box_gives_a_marked_lower_bound():
@@ -172,9 +196,12 @@ def test_a_large_black_box_gives_a_marked_lower_bound():
 def test_scales_and_pytrees():
     oracle = oa.FunctionOracle(lambda x: {"y": x["a"] * x["b"]})
     xs = {"a": np.float32([[1, 2, 2]]), "b": np.float32([5])}
-    measure = lambda oracle, scale: oa.spectral_norm(
-        None, oracle, xs, key=KEY, of="solver", input_scale=scale, output_scale=2
-    )
+
+    def measure(oracle, scale):
+        return oa.spectral_norm(
+            None, oracle, xs, key=KEY, of="solver", input_scale=scale, output_scale=2
+        )
+
     for oracle in (oracle, oa.FunctionOracle(oracle, vjp=False)):  # noqa: B020
         assert measure(oracle, {"a": 0, "b": 10}).value[0] == pytest.approx(15, rel=1e-4)
         assert measure(oracle, {"a": 1, "b": 0}).value[0] == pytest.approx(2.5, rel=1e-4)
@@ -222,6 +249,15 @@ def test_too_many_columns_give_a_lower_bound():
     result = oa.operator_norm(model, oracle, xs, 1, 1, key=KEY, max_products=40)
     assert not result.exact[0] and result.num_products[0] <= 40
     assert 0.7 < float(result.value[0]) / np.linalg.norm(matrix, 1) < 1 + 1e-5
+
+
+@pytest.mark.parametrize("vjp", [True, False])
+def test_healthy_input_does_not_set_off_debug_nans(vjp):
+    case = jnp.cos, oa.FunctionOracle(jnp.sin, vjp=vjp), np.float32([[0.3, 1.0, 2.0]])
+    with jax.debug_nans(True):
+        assert oa.generalisation_error(*case).ok.all()
+        assert oa.jacobian_error(*case).ok.all()
+        assert oa.spectral_norm(*case, key=KEY).ok.all()
 
 
 def test_bad_arguments_are_named():
