@@ -1,4 +1,4 @@
-"""Judging a claimed derivative against finite differences over a ladder of steps."""
+"""Judging a claimed derivative against finite differences at a series of step sizes."""
 
 import numpy as np
 from jaxtyping import Float
@@ -8,7 +8,10 @@ Rises = Float[np.ndarray, "steps directions weights"]
 
 
 def relative_gap(a: np.ndarray, b: np.ndarray, rounding: float = 0) -> float:
-    """||a - b||, less what rounding explains, over the larger of their norms."""
+    """||a - b||, less what rounding explains, over the larger of their norms.
+
+    Neither of the two is known to be right, so this is symmetric, unlike a relative error.
+    """
     size = max(np.linalg.norm(a), np.linalg.norm(b))
     return float(np.maximum(np.linalg.norm(a - b) - rounding, 0) / (size or 1))
 
@@ -18,57 +21,85 @@ def _norms(rises: Rises) -> Float[np.ndarray, " steps"]:
 
 
 class Remainder:
-    """<w, G(x + h v) - G(x)> on both sides of x, at steps h that fall by a constant factor.
+    """The Taylor remainder G(x + h v) - G(x) - h J v, for any claimed J v.
 
-    Long steps suffer from curvature and short ones from noise. The slope is read where two
-    neighbouring central differences agree best, and their gap is its doubt.
+    Long steps h suffer from curvature, and short ones from noise. The true slope is read where two
+    neighbouring central differences agree best, and the gap between them is its uncertainty.
+
+    Args:
+        steps: The step sizes h, which fall by a constant factor.
+        ahead: <w, G(x + h v) - G(x)> for each step, direction v and weight w.
+        behind: The same for x - h v.
+        rounding: The error that rounding alone causes in those.
+
+    Attributes:
+        slope: The best estimate of <w, J v>.
+        uncertainty: The norm of the error to expect in it.
     """
 
-    def __init__(self, steps: np.ndarray, ahead: Rises, behind: Rises, rounding: float):
-        self.steps, self.ahead, self.rounding = steps, ahead, rounding
+    def __init__(
+        self, steps: Float[np.ndarray, " steps"], *, ahead: Rises, behind: Rises, rounding: float
+    ):
+        self._steps = steps
+        self._ahead = ahead
+        self._rounding = rounding
+
+        # Each step but the first is judged against the longer one before it.
         central = (ahead - behind) / (2 * steps[:, None, None])
-        # At a kink the two sides differ however short the step, and a claim may be either's.
-        kinks = np.nan_to_num(_norms(ahead + behind) / (2 * steps), nan=np.inf)
-        doubts = _norms(np.diff(central, axis=0)) + rounding / steps[1:]
+        uncertainties = _norms(np.diff(central, axis=0)) + rounding / steps[1:]
+        uncertainties[np.isnan(uncertainties)] = np.inf
         # An output that is rounded to a few digits stops responding below some step.
         responds = _norms(ahead) + _norms(behind) != 0
-        doubts[np.isnan(doubts) | (responds.any() & ~responds[1:])] = np.inf
+        if responds.any():
+            uncertainties[~responds[1:]] = np.inf
+
         # Steps that leap over a wiggle agree too, on a slope that is small beside the true one.
+        # So the best step is the one with the least uncertainty relative to its slope.
         sizes = np.maximum(_norms(central)[1:], np.finfo(float).tiny)
         with np.errstate(over="ignore"):
-            self.best = int(np.argmin(np.nan_to_num(doubts / sizes, nan=np.inf, posinf=np.inf)))
-        self.slope = central[self.best + 1]
-        self.doubt = float(doubts[self.best] + kinks[self.best + 1 :].min())
+            relative = np.nan_to_num(uncertainties / sizes, nan=np.inf, posinf=np.inf)
+        self._best = 1 + int(np.argmin(relative))
 
-    def verdict(self, claim: Slopes, tolerance: float) -> bool | None:
-        """Whether the remainder has no first-order term. `None` if the doubt hides the answer."""
-        size = max(np.linalg.norm(self.slope), np.linalg.norm(claim))
+        # At a kink the two sides differ however short the step, and a claim may be either's.
+        kinks = np.nan_to_num(_norms(ahead + behind) / (2 * steps), nan=np.inf)
+        self.slope: Slopes = central[self._best]
+        self.uncertainty = float(uncertainties[self._best - 1] + kinks[self._best :].min())
+
+    def matches(self, claim: Slopes, tolerance: float) -> bool | None:
+        """Whether the claim is the slope. It is `None` if the uncertainty hides the answer."""
+        slope_size = np.linalg.norm(self.slope)
+        size = max(slope_size, np.linalg.norm(claim))
         gap = np.linalg.norm(claim - self.slope)
-        if (
-            self.doubt <= 0.25 * np.linalg.norm(self.slope)
-            and gap > tolerance * size + 2 * self.doubt
-        ):
+        allowed_gap = tolerance * size + 2 * self.uncertainty
+        # A rough slope is enough to refute a claim, but it takes a sharp one to confirm it.
+        if gap > allowed_gap and self.uncertainty <= 0.25 * slope_size:
             return False
-        return (
-            True if self.doubt <= 0.05 * size and gap <= tolerance * size + 2 * self.doubt else None
-        )
+        if gap <= allowed_gap and self.uncertainty <= 0.05 * size:
+            return True
+        return None
 
-    def order(self, claim: Slopes) -> str:
-        """How fast G(x + h v) - G(x) - h J v falls with h, at the last steps above the noise."""
-        sizes = _norms(self.ahead - self.steps[:, None, None] * claim)
-        noise = 10 * (self.rounding + self.doubt * self.steps[self.best + 1])
-        (clear,) = np.nonzero(sizes[: self.best + 2] > noise)
-        if len(clear) < 2:
+    def describe_order(self, claim: Slopes) -> str:
+        """How fast the remainder falls with h, at the two shortest steps that are above noise."""
+        sizes = _norms(self._ahead - self._steps[:, None, None] * claim)
+        noise = 10 * (self._rounding + self.uncertainty * self._steps[self._best])
+        above_noise = np.flatnonzero(sizes[: self._best + 1] > noise)
+        if len(above_noise) < 2:
             return "no remainder above the noise"
-        pair = clear[-2:]
-        return f"order {(np.diff(np.log(sizes[pair])) / np.diff(np.log(self.steps[pair])))[0]:.1f}"
+        longer, shorter = above_noise[-2:]
+        fall = np.log(sizes[longer] / sizes[shorter])
+        return f"order {fall / np.log(self._steps[longer] / self._steps[shorter]):.1f}"
 
 
 def likely_cause(claim: Slopes, truth: Slopes, transposed: Slopes | None) -> str:
-    """Names the usual mistake that turns the truth into the claim, as the end of a sentence."""
+    """Names the usual mistake that turns the truth into the claim, as the end of a sentence.
+
+    `transposed` is what the claim would be if the derivative were read as its own transpose, or
+    `None` if the Jacobian is not square.
+    """
     if not np.any(claim):
         return "is zero. Look for `stop_gradient`, `detach`, rounding, or an input left out."
-    factor = float(np.sum(claim * truth) / (np.sum(truth**2) or 1))
+
+    factor = float(np.sum(claim * truth) / (np.sum(truth**2) or 1))  # The least-squares fit.
     if relative_gap(claim, factor * truth) < 0.05 * min(1, abs(factor - 1)):
         if abs(factor + 1) < 0.02:
             return "has the wrong sign."
@@ -76,11 +107,11 @@ def likely_cause(claim: Slopes, truth: Slopes, transposed: Slopes | None) -> str
             f"is too large by a factor of {factor:.4g} (1 / {1 / factor:.4g}). Look for a cell "
             "size, a time step or a normalisation: the inner product must be the plain sum."
         )
-    if transposed is not None and relative_gap(transposed, truth) < 0.05 * relative_gap(
-        claim, truth
-    ):
+
+    gap = relative_gap(claim, truth)
+    if transposed is not None and relative_gap(transposed, truth) < 0.05 * gap:
         return "is transposed: the VJP must apply J^T, and the JVP must apply J."
-    if relative_gap(claim, truth) < 0.05:
+    if gap < 0.05:
         return (
             "is close, as a continuous adjoint or a loosely converged one is. Tighten its "
             "tolerance, or pass a larger `tolerance` to accept it."

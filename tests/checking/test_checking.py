@@ -5,6 +5,7 @@ import pytest
 from helpers import smooth_noise
 
 import oracle_adv as oa
+from oracle_adv.checking.oracle import run_checks
 from oracle_adv.testing import oracle_tests
 
 MATRIX = np.random.default_rng(0).normal(size=(6, 6))
@@ -64,6 +65,58 @@ def test_a_wrong_adjoint_is_named(vjp, cause, jvp, dtype, key, capsys):
 def test_other_faults_are_named(oracle, name, cause, key):
     first = oa.check_oracle(oracle, np.float32(X), key=key, quiet=True).failures[0]
     assert first.name == name and cause in first.detail
+
+
+@jax.custom_vjp
+def reverse_only(x):
+    return x * x
+
+
+reverse_only.defvjp(lambda x: (x * x, x), lambda x, w: (2 * x * w,))
+
+
+def forward_only(x):
+    return jax.lax.while_loop(lambda y: y.sum() < 20, lambda y: 2 * y, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"), [(reverse_only, "`jvp=False`"), (forward_only, "`vjp=False`")]
+)
+def test_a_claimed_derivative_that_is_missing_is_named(function, advice, key):
+    report = oa.check_oracle(oa.FunctionOracle(function), np.float32(X), key=key, quiet=True)
+    assert report.checks[-1].name == "shapes" and advice in report.failures[0].detail
+
+
+def test_an_undecided_test_differs_from_one_that_does_not_apply(key, capsys):
+    oracle = oa.ExternalOracle(lambda x: 1e9 + forward(x), adjoint)
+    report = oa.check_oracle(oracle, np.float32(X), key=key)
+    no_verdict = {check.name: check.undecided for check in report.checks if check.passed is None}
+    assert report.ok and no_verdict == {"dot product": False, "taylor": True}
+    assert capsys.readouterr().out.split()[:2] == ["taylor", "undecided"]
+
+
+@pytest.mark.parametrize("derivatives", [(), (adjoint,), (adjoint, tangent), (tangent, tangent)])
+def test_every_solve_is_counted(derivatives, key):
+    calls = []
+
+    def counted(x):
+        calls.append(x)
+        return forward(x)
+
+    oracle = oa.ExternalOracle(counted, *derivatives)
+    report = oa.check_oracle(oracle, np.float32(X), key=key, quiet=True)
+    assert report.num_solves == len(calls) < 50
+
+
+def test_a_caller_can_choose_the_chunk_size(key):
+    sizes = []
+
+    def batched(xs):
+        sizes.append(len(xs))
+        return np.sin(xs)
+
+    oracle = oa.ExternalOracle(batched, lambda xs, ws: np.cos(xs) * ws, batched=True)
+    assert run_checks(oracle, np.float32(X), key=key, chunk_size=3).ok and max(sizes) == 3
 
 
 BUMP = np.exp(-(np.linspace(-5, 5, 32) ** 2))
