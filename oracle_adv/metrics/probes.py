@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +23,10 @@ from ..execution.chunks import map_samples
 from ..oracles.protocol import AbstractOracle
 from .generalisation import generalisation_error
 
+Directions = Float[Array, "points size"]
+
+_ON_BOUNDARY = 0.999  # A perturbation of this share of the radius has reached the boundary.
+
 
 class Landmarks(PerSample):
     """The true error at several allowed points near each clean input.
@@ -37,7 +42,11 @@ class Landmarks(PerSample):
     status: Int[Array, "batch points"]
 
     def share_above(self, level: Float[ArrayLike, " *batch"]) -> Float[Array, " batch"]:
-        """The share of each sample's valid points whose error reaches a level."""
+        """The share of each sample's valid points whose error reaches a level.
+
+        Args:
+            level: One error for all samples, or one for each.
+        """
         level = jnp.asarray(level, self.error.dtype).reshape(-1, 1)
         return jnp.mean((self.error >= level).astype(level.dtype), axis=1, where=self.ok)
 
@@ -62,13 +71,13 @@ def boundary_arc(
         xs: The clean inputs.
         constraint: The attacks' constraint.
         first: One attack's `inputs`.
-        second: The other's.
-        points: On each arc, its ends included.
+        second: The other attack's `inputs`.
+        points: The number of points on each arc, its ends included. The default is 17.
     """
     check_count("points", points, least=2)
     xs = as_batch(xs, "xs")
-    ends = as_batch_like(first, xs, "first"), as_batch_like(second, xs, "second")
-    return _survey(model, oracle, _place(_arc, points, constraint, xs, ends))
+    arcs = _Arc(first=as_batch_like(first, xs, "first"), second=as_batch_like(second, xs, "second"))
+    return _measure(model, oracle, _boundary_points(constraint, xs, arcs, points))
 
 
 def endpoint_cap(
@@ -91,17 +100,21 @@ def endpoint_cap(
         constraint: The attack's constraint.
         endpoint: The attack's `inputs`.
         key: One key, or one per sample.
-        angle: Degrees by which the perturbation is turned, towards a smooth random direction.
-        points: Around each end point.
+        angle: The degrees by which the perturbation is turned, towards a smooth random direction.
+            The default is 15.
+        points: The number of points around each end point. The default is 16.
     """
     check_count("points", points)
     if not 0 <= angle <= 180:
         raise ValueError(f"`angle` must be from 0 to 180 degrees, but is {angle}.")
     xs = as_batch(xs, "xs")
     size = batch_size(xs, "xs")
-    angles = np.full(size, math.radians(angle), trees.dtype_of(xs))
-    rest = (as_batch_like(endpoint, xs, "endpoint"), angles, sample_keys(key, size))
-    return _survey(model, oracle, _place(_cap, points, constraint, xs, rest))
+    caps = _Cap(
+        endpoint=as_batch_like(endpoint, xs, "endpoint"),
+        radians=np.full(size, math.radians(angle), trees.dtype_of(xs)),
+        key=sample_keys(key, size),
+    )
+    return _measure(model, oracle, _boundary_points(constraint, xs, caps, points))
 
 
 def continuation(
@@ -121,72 +134,96 @@ def continuation(
         oracle: The solver.
         xs: The clean inputs.
         constraint: The attack's constraint.
-        starts: From `boundary_arc` or `endpoint_cap`.
+        starts: The points to start from, as `boundary_arc` or `endpoint_cap` returns them.
         key: One key, or one per sample.
         **options: The keywords of [`attack`][oracle_adv.attack], such as `rule` and `steps`.
     """
-    columns = [trees.take(starts.inputs, np.s_[:, i]) for i in range(starts.error.shape[1])]
-    results = [
-        attack(model, oracle, xs, constraint, key=key, init=column, **options) for column in columns
-    ]
-    parts = [Landmarks(result.inputs, result.error, result.status) for result in results]
-    return jax.tree.map(lambda *a: jnp.stack(a, axis=1), *parts)
+    ends = []
+    for point in range(starts.error.shape[1]):
+        init = trees.take(starts.inputs, np.s_[:, point])
+        result = attack(model, oracle, xs, constraint, key=key, init=init, **options)
+        ends.append(Landmarks(inputs=result.inputs, error=result.error, status=result.status))
+    return jax.tree.map(lambda *columns: jnp.stack(columns, axis=1), *ends)
 
 
 def boundary_gain(history: AttackHistory) -> Float[Array, " batch"]:
-    """The error at the end of a search, less that where it first spent its budget.
+    """How much each sample's error rose after its search first reached the boundary.
 
-    It is NaN for a search that never did. Ask `attack` for `history=True`.
+    It is NaN for a search that never reached it.
+
+    Args:
+        history: The `history` of an attack that was run with `history=True`.
     """
     if history is None:
         raise ValueError("This attack kept no history. Run it with `history=True`.")
-    reached = history.boundary_ratio >= 0.999
-    first = jnp.take_along_axis(history.error, reached.argmax(axis=1)[:, None], axis=1)[:, 0]
-    return jnp.where(reached.any(axis=1), history.error[:, -1] - first, jnp.nan)
+    reached = history.boundary_ratio >= _ON_BOUNDARY
+    first_step = reached.argmax(axis=1)
+    error_then = jnp.take_along_axis(history.error, first_step[:, None], axis=1)[:, 0]
+    return jnp.where(reached.any(axis=1), history.error[:, -1] - error_then, jnp.nan)
 
 
-def _arc(region: Region, points: int, first: PyTree, second: PyTree) -> Float[Array, "points size"]:
-    s = jnp.linspace(0, 1, points, dtype=region.radius.dtype)[:, None]
-    return (1 - s) * region.locate(first)[None] + s * region.locate(second)[None]
+class _Arc(eqx.Module):
+    """The directions from a clean input to the straight line between two attacked ones."""
+
+    first: PyTree[Array]
+    second: PyTree[Array]
+
+    def directions(self, region: Region, points: int) -> Directions:
+        along = jnp.linspace(0, 1, points, dtype=region.radius.dtype)[:, None]
+        first = region.locate(self.first)
+        second = region.locate(self.second)
+        return (1 - along) * first[None] + along * second[None]
 
 
-def _cap(
-    region: Region, points: int, endpoint: PyTree, angle: Array, key: PRNGKeyArray
-) -> Float[Array, "points size"]:
-    axis = normalise(region.locate(endpoint))
+class _Cap(eqx.Module):
+    """Random directions from a clean input, all at one angle to that of an attacked one."""
 
-    def turned(key: PRNGKeyArray) -> Vector:
-        side = region.project(region.random_direction(key) * region.radius / axis.size)
-        side = normalise(side - jnp.sum(side * axis) * axis)
-        return jnp.cos(angle) * axis + jnp.sin(angle) * side
+    endpoint: PyTree[Array]
+    radians: Float[ArrayLike, ""]
+    key: PRNGKeyArray
 
-    return jax.vmap(turned)(jax.random.split(key, points))
+    def directions(self, region: Region, points: int) -> Directions:
+        axis = normalise(region.locate(self.endpoint))
+
+        def turned(key: PRNGKeyArray) -> Vector:
+            # Projecting so short a vector removes only the directions that are forbidden.
+            side = region.project(region.random_direction(key) * region.radius / axis.size)
+            side = normalise(side - jnp.sum(side * axis) * axis)
+            return jnp.cos(self.radians) * axis + jnp.sin(self.radians) * side
+
+        return jax.vmap(turned)(jax.random.split(self.key, points))
 
 
-def _place(
-    rays: Callable, points: int, constraint: AbstractConstraint, xs: PyTree[Array], rest: tuple
+def _boundary_points(
+    constraint: AbstractConstraint, xs: PyTree[Array], probes: _Arc | _Cap, points: int
 ) -> PyTree[Array]:
-    """The inputs at which the given rays meet the boundary."""
+    """The inputs at which the directions of each sample's probe meet the constraint's boundary."""
     radii = sample_radii(constraint, xs)
     if constraint.discrete:
         raise ValueError(f"{type(constraint).__name__} is discrete, so it has no boundary to walk.")
-    shared = (rays, points, without_radius(constraint))
-    return map_samples(_place_one, shared, xs, radii, rest, chunk_size=None)
+    shared = (without_radius(constraint), points)
+    return map_samples(_boundary_points_of_one, shared, xs, radii, probes, chunk_size=None)
 
 
-def _place_one(shared: tuple, x: PyTree[Array], radius: Array, rest: tuple) -> PyTree[Array]:
-    rays, points, constraint = shared
+def _boundary_points_of_one(
+    shared: tuple[AbstractConstraint, int], x: PyTree[Array], radius: Array, probe: _Arc | _Cap
+) -> PyTree[Array]:
+    constraint, points = shared
     region = Region(constraint, x, radius)
 
-    def meet(z: Vector) -> PyTree[Array]:
-        z = jnp.where(norm(z) > 0, z / nonzero(region.constraint.norm(z)), 0)
-        return region.input(region.project(radius * z))
+    def meet_boundary(direction: Vector) -> PyTree[Array]:
+        length = nonzero(region.constraint.norm(direction))
+        unit = jnp.where(norm(direction) > 0, direction / length, 0)
+        return region.input(region.project(radius * unit))
 
-    return jax.vmap(meet)(rays(region, points, *rest))
+    return jax.vmap(meet_boundary)(probe.directions(region, points))
 
 
-def _survey(model: Callable, oracle: AbstractOracle, inputs: PyTree[Array]) -> Landmarks:
+def _measure(model: Callable, oracle: AbstractOracle, inputs: PyTree[Array]) -> Landmarks:
+    """The errors at inputs whose first two axes are the sample and the point."""
     shape = jax.tree.leaves(inputs)[0].shape[:2]
-    flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), inputs)
-    errors = generalisation_error(model, oracle, flat)
-    return Landmarks(inputs, errors.norm.reshape(shape), errors.status.reshape(shape))
+    batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), inputs)
+    errors = generalisation_error(model, oracle, batch)
+    return Landmarks(
+        inputs=inputs, error=errors.norm.reshape(shape), status=errors.status.reshape(shape)
+    )

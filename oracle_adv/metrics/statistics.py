@@ -1,8 +1,12 @@
-"""Fits, correlations and paired tests on per-sample figures. They run on the host, in SciPy."""
+"""Fits, correlations and paired tests on per-sample figures. They run on the host.
+
+`scipy.stats` takes half a second to import, so only the functions that give a p-value import it.
+"""
 
 import dataclasses
+import math
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -11,10 +15,12 @@ from numpy.typing import ArrayLike
 Name = TypeVar("Name")
 Values = Float[np.ndarray, " count"]
 
+_MIN_CORRELATED = 3  # Any two pairs are perfectly correlated.
+
 
 @dataclasses.dataclass(frozen=True)
 class PowerLaw:
-    """y = factor x^exponent. Call it on x for the fitted y.
+    """The fit y = factor * x ** exponent. Call it on x for the fitted y.
 
     Attributes:
         exponent: The slope on log-log axes.
@@ -37,9 +43,9 @@ class Agreement:
     Attributes:
         pearson: The linear correlation.
         spearman: The correlation of ranks.
-        pearson_p: Its two-sided p-value.
-        spearman_p: Likewise.
-        count: The pairs that were usable.
+        pearson_p: The two-sided p-value of the linear correlation.
+        spearman_p: The two-sided p-value of the correlation of ranks.
+        count: The number of pairs that were usable.
     """
 
     pearson: float
@@ -55,10 +61,10 @@ class PairedTest:
 
     Attributes:
         difference: The mean of first - second.
-        wins: Samples on which the first is larger.
-        count: The pairs that were usable.
+        wins: The number of samples on which the first is larger.
+        count: The number of pairs that were usable.
         p: The p-value of a one-sided paired t-test.
-        q: That after the Benjamini-Hochberg correction over all the comparisons of the call.
+        q: The p-value after the Benjamini-Hochberg correction over all comparisons of the call.
     """
 
     difference: float
@@ -68,23 +74,24 @@ class PairedTest:
     q: float
 
 
-def _usable(first: ArrayLike, second: ArrayLike, least: int, log: bool) -> tuple[Values, Values]:
-    a, b = np.asarray(first, float), np.asarray(second, float)
-    if a.shape != b.shape:
-        raise ValueError(f"The two must be paired, but have shapes {a.shape} and {b.shape}.")
-    keep = np.isfinite(a) & np.isfinite(b) & (((a > 0) & (b > 0)) if log else True)
-    if keep.sum() < least:
-        kind = "finite and positive" if log else "finite"
-        raise ValueError(f"This needs {least} pairs that are {kind}, but has {keep.sum()}.")
-    return (np.log10(a[keep]), np.log10(b[keep])) if log else (a[keep], b[keep])
-
-
 def power_law_fit(x: ArrayLike, y: ArrayLike) -> PowerLaw:
-    """The least-squares line through log y against log x, over the pairs that are positive."""
-    from scipy import stats  # It takes half a second to import.
+    """Fits the least-squares line through log y against log x.
 
-    slope, intercept, r, *_ = map(float, stats.linregress(*_usable(x, y, 2, log=True)))  # pyright: ignore
-    return PowerLaw(slope, 10**intercept, r**2)
+    Args:
+        x: Such as the radii of a sweep.
+        y: One value for each x. Pairs that are not both finite and positive are left out.
+    """
+    log_x, log_y = _usable_pairs(x, y, least=2, log=True)
+    if np.ptp(log_x) == 0:
+        raise ValueError("A power law needs at least two different values of `x`.")
+    (variance, covariance), _ = np.cov(log_x, log_y, bias=True)
+    slope = covariance / variance
+    intercept = log_y.mean() - slope * log_x.mean()
+    return PowerLaw(
+        exponent=float(slope),
+        factor=float(10**intercept),
+        r_squared=_correlation(log_x, log_y) ** 2,
+    )
 
 
 def agreement(first: ArrayLike, second: ArrayLike, *, log: bool = False) -> Agreement:
@@ -93,26 +100,99 @@ def agreement(first: ArrayLike, second: ArrayLike, *, log: bool = False) -> Agre
     Args:
         first: One figure for each sample, such as a local metric.
         second: Another, such as an attack's `loss_increase`.
-        log: Whether to correlate logarithms, leaving out pairs that are not positive.
+        log: Whether to correlate their logarithms, leaving out pairs that are not positive. By
+            default it correlates the figures themselves.
     """
     from scipy import stats
 
-    a, b = _usable(first, second, 3, log)
-    (r, r_p), (rho, rho_p) = stats.pearsonr(a, b), stats.spearmanr(a, b)
-    return Agreement(float(r), float(rho), float(r_p), float(rho_p), len(a))  # pyright: ignore
+    first, second = _usable_pairs(first, second, least=_MIN_CORRELATED, log=log)
+    pearson: Any = stats.pearsonr(first, second)
+    spearman: Any = stats.spearmanr(first, second)
+    return Agreement(
+        pearson=float(pearson.statistic),
+        spearman=float(spearman.statistic),
+        pearson_p=float(pearson.pvalue),
+        spearman_p=float(spearman.pvalue),
+        count=len(first),
+    )
+
+
+def rank_correlation(first: ArrayLike, second: ArrayLike) -> float:
+    """Spearman's correlation alone. It is NaN if too few pairs are finite, or nothing varies."""
+    first, second = _usable_pairs(first, second, least=0, log=False)
+    if len(first) < _MIN_CORRELATED:
+        return math.nan
+    return _correlation(_ranks(first), _ranks(second))
 
 
 def paired_tests(pairs: Mapping[Name, tuple[ArrayLike, ArrayLike]]) -> dict[Name, PairedTest]:
-    """Tests, for each named pair of per-sample figures, whether the first is larger.
+    """Tests, for each of several comparisons, whether the first method gives larger values.
 
     Pass a whole family of comparisons in one call, since the correction depends on their number.
+
+    Args:
+        pairs: By each comparison's name, the figures of two methods on the same samples. Samples
+            on which either is not finite are left out.
     """
     from scipy import stats
 
-    gaps = [np.subtract(*_usable(a, b, 2, log=False)) for a, b in pairs.values()]
-    test = lambda gap: stats.ttest_1samp(gap, 0, alternative="greater").pvalue  # pyright: ignore
-    ps = [float(test(gap) if np.ptp(gap) else gap[0] <= 0) for gap in gaps]
+    differences = []
+    for first, second in pairs.values():
+        first, second = _usable_pairs(first, second, least=2, log=False)
+        differences.append(first - second)
+    p_values = [_p_value_of_positive_mean(difference) for difference in differences]
+    q_values = stats.false_discovery_control(p_values)
     return {
-        name: PairedTest(float(gap.mean()), int(np.sum(gap > 0)), len(gap), p, float(q))
-        for name, gap, p, q in zip(pairs, gaps, ps, stats.false_discovery_control(ps), strict=True)
+        name: PairedTest(
+            difference=float(difference.mean()),
+            wins=int(np.count_nonzero(difference > 0)),
+            count=len(difference),
+            p=p,
+            q=float(q),
+        )
+        for name, difference, p, q in zip(pairs, differences, p_values, q_values, strict=True)
     }
+
+
+def _usable_pairs(
+    first: ArrayLike, second: ArrayLike, *, least: int, log: bool
+) -> tuple[Values, Values]:
+    """The pairs that are finite. With `log`, the logarithms of those that are also positive."""
+    first = np.asarray(first, float)
+    second = np.asarray(second, float)
+    if first.shape != second.shape:
+        raise ValueError(
+            f"The two must be paired, but have shapes {first.shape} and {second.shape}."
+        )
+    usable = np.isfinite(first) & np.isfinite(second)
+    if log:
+        usable &= (first > 0) & (second > 0)
+    if usable.sum() < least:
+        kind = "finite and positive" if log else "finite"
+        raise ValueError(f"This needs {least} pairs that are {kind}, but has {usable.sum()}.")
+    if log:
+        return np.log10(first[usable]), np.log10(second[usable])
+    return first[usable], second[usable]
+
+
+def _correlation(first: Values, second: Values) -> float:
+    """Pearson's correlation, or NaN if either is constant."""
+    if np.ptp(first) == 0 or np.ptp(second) == 0:
+        return math.nan
+    (first_variance, covariance), (_, second_variance) = np.cov(first, second, bias=True)
+    return float(np.clip(covariance / np.sqrt(first_variance * second_variance), -1, 1))
+
+
+def _ranks(values: Values) -> Values:
+    """Each value's place in increasing order, from 1. Equal values share the mean of theirs."""
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[group]
+
+
+def _p_value_of_positive_mean(differences: Values) -> float:
+    from scipy import stats
+
+    if np.ptp(differences) == 0:  # The t-test would divide by zero, but the answer is certain.
+        return 0.0 if differences[0] > 0 else 1.0
+    test: Any = stats.ttest_1samp(differences, 0, alternative="greater")
+    return float(test.pvalue)

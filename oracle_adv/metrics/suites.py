@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from ..attacks.driver import attack
 from ..attacks.objectives import AbstractObjective, Discrepancy, FixedTarget, ModelChange
@@ -16,10 +16,6 @@ from ..core.status import Status, valid_mean
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
 from .generalisation import GeneralisationError, generalisation_error
-
-
-def _mean(values: ArrayLike, status: ArrayLike) -> float:
-    return math.inf if Status.MODEL_NONFINITE in np.asarray(status) else valid_mean(values, status)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,19 +29,30 @@ class SuiteError:
     sets: Mapping[str, GeneralisationError]
 
     def per_set(self, measure: str = "relative") -> dict[str, float]:
-        """Each set's mean `relative`, `norm`, `mse` or `rmse`.
+        """The mean error of each set, by the set's name.
 
         Samples on which the solver failed are left out. If the model failed, it is infinite.
+
+        Args:
+            measure: A field of [`GeneralisationError`][oracle_adv.GeneralisationError]:
+                `"relative"`, which is the default, `"norm"`, `"mse"` or `"rmse"`.
         """
-        return {name: _mean(getattr(e, measure), e.status) for name, e in self.sets.items()}
+        return {
+            name: _mean_error(getattr(errors, measure), errors.status)
+            for name, errors in self.sets.items()
+        }
 
     def mean(self, measure: str = "relative") -> float:
-        """The mean of those. It is NaN if a whole set failed."""
+        """The mean of the sets' mean errors. It is NaN if the solver failed on a whole set.
+
+        Args:
+            measure: `"relative"`, which is the default, `"norm"`, `"mse"` or `"rmse"`.
+        """
         return float(np.mean(list(self.per_set(measure).values())))
 
     @property
     def num_failed(self) -> int:
-        """Samples on which the solver or the model failed."""
+        """The number of samples on which the solver or the model failed."""
         return sum(int(np.count_nonzero(error.status)) for error in self.sets.values())
 
 
@@ -73,7 +80,7 @@ class CrossAttack:
     """Every model under every attack.
 
     Attributes:
-        results: By the model's name, and then the objective's.
+        results: The attacks, by the model's name and then the objective's.
     """
 
     results: Mapping[str, Mapping[str, AttackResult]]
@@ -83,16 +90,7 @@ class CrossAttack:
 
         Each row ends with `"worst"`, which takes the strongest attack on each sample.
         """
-        table = {}
-        for model, row in self.results.items():
-            squares = {name: np.asarray(result.error, float) ** 2 for name, result in row.items()}
-            table[model] = {
-                name: _mean(squares[name], result.status) for name, result in row.items()
-            }
-            worst = np.max([np.where(r.ok, squares[name], -1) for name, r in row.items()], axis=0)
-            failed = math.inf in table[model].values()
-            table[model]["worst"] = math.inf if failed else valid_mean(worst, worst < 0)
-        return table
+        return {model: _matrix_row(attacks) for model, attacks in self.results.items()}
 
 
 def cross_attack(
@@ -113,7 +111,8 @@ def cross_attack(
         xs: Clean inputs, with the batch on the leading axis.
         constraint: How far each input may move.
         key: One key, or one per sample.
-        objectives: By name. The default is the paper's L1, L2, L3 Stop and L3 Full.
+        objectives: What the attacks maximise, by name. The default is the paper's four: `"L1"`,
+            `"L2"`, `"L3 Stop"` and `"L3 Full"`.
         **options: The keywords of [`attack`][oracle_adv.attack].
     """
     objectives = objectives or {
@@ -122,12 +121,32 @@ def cross_attack(
         "L3 Stop": Discrepancy(stop_gradient=True),
         "L3 Full": Discrepancy(),
     }
-    run = lambda model, objective: attack(
-        model, oracle, xs, constraint, key=key, objective=objective, **options
-    )
-    return CrossAttack(
-        {
-            name: {title: run(model, objective) for title, objective in objectives.items()}
-            for name, model in models.items()
+    results = {}
+    for name, model in models.items():
+        results[name] = {
+            title: attack(model, oracle, xs, constraint, key=key, objective=objective, **options)
+            for title, objective in objectives.items()
         }
-    )
+    return CrossAttack(results)
+
+
+def _mean_error(errors: Float[ArrayLike, " batch"], status: Int[ArrayLike, " batch"]) -> float:
+    """Leaving out a sample on which the model failed would reward it, so that is infinite."""
+    if Status.MODEL_NONFINITE in np.asarray(status):
+        return math.inf
+    return valid_mean(errors, status)
+
+
+def _matrix_row(attacks: Mapping[str, AttackResult]) -> dict[str, float]:
+    squares = np.array([result.error for result in attacks.values()], float) ** 2
+    statuses = np.array([result.status for result in attacks.values()])
+    row = {
+        name: _mean_error(square, status)
+        for name, square, status in zip(attacks, squares, statuses, strict=True)
+    }
+    if math.inf in row.values():
+        return row | {"worst": math.inf}
+    succeeded = statuses == Status.OK
+    strongest = squares.max(axis=0, where=succeeded, initial=0)
+    all_failed = ~succeeded.any(axis=0)
+    return row | {"worst": valid_mean(strongest, all_failed)}

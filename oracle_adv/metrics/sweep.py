@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from ..attacks.driver import attack
 from ..attacks.result import AttackResult
@@ -24,27 +24,36 @@ class BudgetSweep:
     """One attack for each radius, smallest first.
 
     Attributes:
-        radii: The budgets.
-        results: The attack at each.
+        radii: The radii, in increasing order.
+        results: The attack at each radius.
     """
 
     radii: tuple[float, ...]
     results: tuple[AttackResult, ...]
 
     @property
-    def ok(self) -> np.ndarray:
+    def ok(self) -> Bool[np.ndarray, " batch"]:
         """The samples whose attack succeeded at every radius. Means are over these."""
         return np.all([result.ok for result in self.results], axis=0)
 
     @property
     def loss_increase(self) -> Float[np.ndarray, " radii"]:
         """The mean rise of ||F - G||^2 / 2 at each radius."""
-        rises = np.array([result.loss_increase for result in self.results], float)[:, self.ok]
-        return rises.mean(axis=1) if self.ok.any() else np.full(len(rises), np.nan)
+        if not self.ok.any():
+            return np.full(len(self.results), np.nan)
+        rises = np.array([result.loss_increase for result in self.results], float)
+        return rises[:, self.ok].mean(axis=1)
+
+    @property
+    def can_fit(self) -> bool:
+        """Whether the error rose at two or more positive radii, as `fit` needs."""
+        radii = np.asarray(self.radii)
+        rises = self.loss_increase
+        return len(np.unique(radii[(radii > 0) & (rises > 0) & np.isfinite(rises)])) > 1
 
     @property
     def fit(self) -> PowerLaw:
-        """The power law of that against the radius. Its exponent tends to 1 for small radii."""
+        """The power law of `loss_increase` in the radius. For small radii its exponent is 1."""
         return power_law_fit(self.radii, self.loss_increase)
 
 
@@ -67,13 +76,13 @@ def budget_sweep(
         model: Any callable on one sample.
         oracle: The solver.
         xs: Clean inputs, with the batch on the leading axis.
-        constraint: Its own radius is not used.
-        radii: The budgets.
+        constraint: The shape of the set of allowed inputs. Its own radius is not used.
+        radii: The radii to attack at, in any order.
         key: One key, or one per sample.
         **options: The keywords of [`attack`][oracle_adv.attack].
     """
     check_type("constraint", constraint, AbstractConstraint, "LpBall(0.5)")
-    check_positive("radii", radii, or_zero=True)  # pyright: ignore
+    check_positive("radii", np.asarray(radii), or_zero=True)
     if np.ndim(radii) != 1 or not len(radii):
         raise ValueError(f"`radii` must be a list of numbers, but is {radii!r}.")
     radii = sorted(map(float, radii))
@@ -82,17 +91,28 @@ def budget_sweep(
         for radius in radii
     ]
     if options.get("objective") is None and options.get("rule") is None:
-        results = never_falling(results)
+        results = jax.device_put(never_falling(results))
     return BudgetSweep(tuple(radii), tuple(results))
 
 
 def never_falling(results: Sequence[AttackResult]) -> list[AttackResult]:
-    """Takes each sample from a smaller budget's attack where that found a larger error."""
+    """Takes each sample from a smaller radius's attack where that found a larger error.
+
+    The results must be in order of increasing radius. Unless they are traced, this works in NumPy
+    and returns NumPy arrays, so that nothing is compiled.
+    """
+    if not trees.is_traced(results):
+        results = jax.device_get(results)
     return list(itertools.accumulate(results, _keep_larger))
 
 
-@eqx.filter_jit
-def _keep_larger(earlier: AttackResult, result: AttackResult) -> AttackResult:
-    larger = earlier.ok & result.ok & (earlier.error > result.error)
-    best = jax.vmap(trees.where)(larger, earlier, result)
+def _keep_larger(smaller_radius: AttackResult, result: AttackResult) -> AttackResult:
+    keep = smaller_radius.ok & result.ok & (smaller_radius.error > result.error)
+    numpy = jnp if isinstance(keep, jax.Array) else np
+
+    def choose(kept: Array, new: Array) -> Any:
+        return numpy.where(keep.reshape(-1, *[1] * (new.ndim - 1)), kept, new)
+
+    best = jax.tree.map(choose, smaller_radius, result)
+    # The counts are those of the attack at this radius, whichever point it ends up with.
     return trees.replace(best, num_solves=result.num_solves, num_rejected=result.num_rejected)

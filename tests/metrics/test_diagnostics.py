@@ -7,6 +7,9 @@ import scipy.stats
 from helpers import Linear, gap, linear_pair
 
 import oracle_adv as oa
+from oracle_adv.core import trees
+from oracle_adv.metrics.statistics import rank_correlation
+from oracle_adv.metrics.sweep import never_falling
 
 KEY = jax.random.key(0)
 ZERO = oa.FunctionOracle(jnp.zeros_like)
@@ -39,13 +42,12 @@ def test_probes_on_an_ellipse():
     case = Linear(np.diag(np.float32([2, 1]))), ZERO, np.zeros((1, 2), np.float32), oa.LpBall(1.0)
     long, short = np.float32([[[1, 0]], [[0, 1]]])
     arc = oa.boundary_arc(*case, long, short, points=3)
-    assert gap(arc.error[0], [2, 2.5**0.5, 1]) < 1e-5 and arc.share_above(1.5) == pytest.approx(
-        2 / 3
-    )
+    assert gap(arc.error[0], [2, 2.5**0.5, 1]) < 1e-5
+    assert arc.share_above(1.5) == pytest.approx(2 / 3)
     cap = oa.endpoint_cap(*case, long, key=KEY, angle=60, points=2)
     assert gap(cap.error[0], [1.75**0.5] * 2) < 1e-5
-    climbed = oa.continuation(*case, cap, key=KEY, rule=oa.Replace(), steps=8)
-    assert gap(climbed.error[0], [2, 2]) < 1e-5
+    ends = oa.continuation(*case, cap, key=KEY, rule=oa.Replace(), steps=8)
+    assert gap(ends.error[0], [2, 2]) < 1e-5
     start = cap.inputs[:, 0]
     history = oa.attack(
         *case, key=KEY, init=start, rule=oa.Replace(), steps=8, history=True
@@ -61,6 +63,37 @@ def test_a_sweep_of_a_linear_error_is_quadratic():
     sweep = oa.budget_sweep(model, oracle, xs, oa.LpBall(9), [1, 0.1, 0.3], key=KEY)
     assert sweep.radii == (0.1, 0.3, 1) and sweep.fit.exponent == pytest.approx(2, abs=1e-3)
     assert sweep.fit(2) == pytest.approx(2 * np.linalg.norm(matrix, 2) ** 2, rel=1e-3)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_a_sweep_keeps_a_smaller_radius_result_where_that_is_larger(transform):
+    model, oracle, _ = linear_pair(0, 4, 3)
+    small = oa.attack(model, oracle, np.zeros((3, 3), np.float32), oa.LpBall(1), key=KEY, steps=2)
+    large = trees.replace(
+        small,
+        inputs=small.inputs + 1,
+        error=small.error * np.float32([0.5, 2, 0.5]),
+        status=np.int32([0, 0, oa.Status.FAILED]),
+        num_solves=np.int32([7, 7, 7]),
+    )
+    _, kept = transform(never_falling)([small, large])
+    assert np.allclose(kept.error / small.error, [1, 2, 0.5])
+    assert np.allclose(kept.inputs - small.inputs, [[0], [1], [1]], atol=1e-6)
+    assert kept.num_solves.tolist() == [7, 7, 7]
+
+
+def test_the_fit_and_the_rank_correlation_against_scipy(rng):
+    x = rng.integers(1, 8, 30)  # With ties.
+    y = 3 * x**1.5 * rng.lognormal(size=30)
+    line = scipy.stats.linregress(np.log(x), np.log(y))
+    fit = oa.power_law_fit([*x, 0], [*y, 1])
+    expected = line.slope, np.exp(line.intercept), line.rvalue**2
+    assert (fit.exponent, fit.factor, fit.r_squared) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="different values"):
+        oa.power_law_fit([2, 2], [1, 3])
+    spearman = scipy.stats.spearmanr(x, y).statistic
+    assert rank_correlation([*x, 1], [*y, np.nan]) == pytest.approx(spearman)
+    assert np.isnan(rank_correlation(x, np.ones(30))) and np.isnan(rank_correlation([1, 2], [1, 2]))
 
 
 def test_statistics_against_their_definitions(rng):
