@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import jax
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from .checking.oracle import TESTS, check_oracle
 from .core import trees
@@ -36,19 +36,15 @@ def oracle_tests(
         oracle: The solver.
         inputs: A batch to pick from, a function from a JAX key to one input, or a Hypothesis
             strategy for one input.
-        max_examples: Inputs and directions for each test.
-        tolerance: As in [`check_oracle`][oracle_adv.check_oracle].
+        max_examples: How many inputs, each with its own directions, each test tries. The default
+            is 10.
+        tolerance: The relative error that a derivative may have. The default is that of
+            [`check_oracle`][oracle_adv.check_oracle].
     """
-    if isinstance(inputs, st.SearchStrategy):
-        strategy = inputs
-    elif callable(inputs):
-        strategy = _KEYS.map(inputs)
-    else:
-        batch = as_batch(inputs, "inputs")
-        indices = st.integers(0, batch_size(batch, "inputs") - 1)
-        strategy = indices.map(lambda index: trees.take(batch, index))
+    strategy = _as_strategy(inputs)
 
-    def test_of(name: str) -> Callable:
+    def make_test(name: str) -> Callable[[], None]:
+        # The first example compiles the solver, which Hypothesis would take for a slow test.
         @settings(
             max_examples=max_examples,
             deadline=None,
@@ -56,12 +52,23 @@ def oracle_tests(
             suppress_health_check=[HealthCheck.too_slow],
         )
         @given(x=strategy, key=_KEYS)
-        def test(x: PyTree, key: jax.Array) -> None:
+        def test(x: PyTree, key: PRNGKeyArray) -> None:
             report = check_oracle(oracle, x, key=key, tolerance=tolerance, only=[name], quiet=True)
             if not report.ok:
                 raise AssertionError("\n".join(map(str, report.failures)))
 
-        return staticmethod(test)
+        return test
 
-    methods = {f"test_{name.replace(' ', '_')}": test_of(name) for name in TESTS}
+    methods = {f"test_{name.replace(' ', '_')}": staticmethod(make_test(name)) for name in TESTS}
     return type("OracleTests", (), methods)
+
+
+def _as_strategy(inputs: st.SearchStrategy | Callable | PyTree) -> st.SearchStrategy:
+    """A strategy for one input, from any of the forms that `oracle_tests` takes."""
+    if isinstance(inputs, st.SearchStrategy):
+        return inputs
+    if callable(inputs):
+        return _KEYS.map(inputs)
+    batch = as_batch(inputs, "inputs")
+    indices = st.integers(0, batch_size(batch, "inputs") - 1)
+    return indices.map(lambda index: trees.take(batch, index))

@@ -1,16 +1,22 @@
 """Stored outputs: whether they are the oracle's, and pairs made from them."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from ..core import trees
 from ..core.arguments import check_count, check_positive
-from ..core.batches import as_batch, batch_size
+from ..core.batches import as_batch, as_rows, batch_size
+from ..core.errors import Argument, ArgumentError
+from ..core.measures import floor_for, relative_error
+from ..execution.devices import Devices
 from ..oracles.labels import Labelled, describe_failures, label
 from ..oracles.protocol import AbstractOracle
+
+Wording = tuple[str | Argument, ...]  # The pieces of a message, as `ArgumentError` takes them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,16 +25,19 @@ class DatasetCheck:
 
     Attributes:
         ok: Whether the two solve the same problem.
-        indices: The samples that were solved.
-        gaps: The norm of the difference over that of the oracle's output, for each. Outputs near
-            zero are measured against a tenth of the typical norm. NaN where the solve failed.
+        indices: The positions of the samples that were solved.
+        gaps: For each of those, the norm of the difference over that of the oracle's output.
+            Outputs near zero are measured against a tenth of the typical norm. It is NaN where
+            the solve failed.
         message: The verdict and, on a mismatch, its likely cause.
     """
 
     ok: bool
-    indices: np.ndarray
+    indices: Int[np.ndarray, " samples"]
     gaps: Float[np.ndarray, " samples"]
     message: str
+    # The same verdict for an error, with the arguments that it names as data.
+    _wording: Wording = dataclasses.field(default=(), repr=False)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -44,87 +53,143 @@ def check_dataset(
     *,
     samples: int = 8,
     tolerance: float = 0.01,
+    chunk_size: int | None = None,
+    devices: Devices = None,
 ) -> DatasetCheck:
     """Solves a few stored inputs, spread over the set, and compares with the stored outputs.
 
     Args:
         oracle: The solver that the data is meant to come from.
-        inputs: With the batch on the leading axis.
+        inputs: The stored inputs, with the batch on the leading axis.
         outputs: Their stored targets.
-        samples: How many to solve.
-        tolerance: The largest mean relative gap that passes.
+        samples: How many to solve. The default is 8.
+        tolerance: The largest mean relative gap that passes. The default is 1%.
+        chunk_size: The samples that one core or device solves at once. By default it suits their
+            size.
+        devices: The devices to share the samples between, such as `jax.devices()`. By default it
+            uses one.
     """
     check_count("samples", samples)
     check_positive("tolerance", tolerance)
     inputs = as_batch(inputs, "inputs")
-    outputs, size = as_outputs(outputs, inputs), batch_size(inputs, "inputs")
+    outputs = as_outputs(outputs, inputs)
+    size = batch_size(inputs, "inputs")
     indices = np.linspace(0, size - 1, min(samples, size)).round().astype(int)
     inputs, stored = trees.take(jax.device_get((inputs, outputs)), indices)
-    solved = jax.device_get(label(oracle, inputs))
-    shapes = [trees.shapes(trees.take(batch, 0)) for batch in (stored, solved.labels)]
-    if shapes[0] != shapes[1]:
-        raise ValueError(
-            f"A sample of `outputs` has shape {shapes[0]}, but the oracle's has {shapes[1]}."
-        )
+    solved = jax.device_get(label(oracle, inputs, chunk_size=chunk_size, devices=devices))
+    _check_shapes(stored, solved.labels)
     if not solved.ok.any():
         failures = describe_failures(oracle, inputs, solved.status)
         message = f"The oracle cannot solve the stored inputs: {failures}"
-        return DatasetCheck(False, indices, np.full(len(indices), np.nan), message)
+        gaps = np.full(len(indices), np.nan)
+        return DatasetCheck(ok=False, indices=indices, gaps=gaps, message=message)
 
-    ours, theirs = _rows(solved.labels), _rows(stored)
-    sizes = np.linalg.norm(ours, axis=1)
-    sizes = np.maximum(sizes, 0.1 * np.nanmedian(sizes))
-    gaps = np.linalg.norm(theirs - ours, axis=1) / np.where(sizes == 0, 1, sizes)
-    gap, count = float(np.nanmean(gaps)), np.count_nonzero(solved.ok)
-    message = (
-        f"`outputs` differ from the oracle's by {gap:.{1 + 2 * (gap < 0.01)}%} on {count} samples"
-    )
+    gaps = _relative_gaps(as_rows(stored), as_rows(solved.labels))
+    gap = float(np.nanmean(gaps))
+    percentage = f"{gap:.3%}" if gap < 0.01 else f"{gap:.1%}"
+    difference = f"differ from the oracle's by {percentage} on {solved.ok.sum()} samples"
     if gap <= tolerance:
-        return DatasetCheck(True, indices, gaps, f"{message}, so they match.")
-    cause = _likely_cause(oracle, *trees.take((inputs, solved.labels, stored), solved.ok))
-    return DatasetCheck(False, indices, gaps, f"{message}, so they solve another problem. {cause}")
-
-
-def _rows(batch: PyTree) -> Float[np.ndarray, "batch size"]:
-    return np.hstack([np.reshape(a, (len(a), -1)) for a in jax.tree.leaves(batch)], dtype=float)
-
-
-def _likely_cause(oracle: AbstractOracle, inputs: PyTree, ours: PyTree, theirs: PyTree) -> str:
-    a, b, grid = _rows(ours), _rows(theirs), oracle.grid
-    factor = np.sum(a * b) / (np.sum(a * a) or 1)
-    if np.linalg.norm(b - factor * a) < 0.1 * np.linalg.norm(b - a):
-        return f"They are close to {factor:.3g} times the oracle's: check units and source terms."
-    if grid and grid.periodic and np.allclose(theirs[..., 0], theirs[..., -1], 1e-6, 1e-12):
-        return "Their grid stores both end points: load them with `drop_endpoint=True`."
-    if grid and not grid.periodic and not np.any(ours[..., -1]):
-        edge = np.abs(theirs[..., -1]).max() / (np.abs(theirs).max() or 1)
-        if edge > 0.01:
-            return "They are not zero on the last edge, so their grid may leave out the boundary."
-    return (
-        "Check the oracle's parameters, length and time. A viscosity is often stored times pi, "
-        "and a coarse grid alone can leave a gap: see `Resampled`."
+        message = f"`outputs` {difference}, so they match."
+        return DatasetCheck(ok=True, indices=indices, gaps=gaps, message=message)
+    cause = _likely_cause(
+        oracle, trees.take(stored, solved.ok), trees.take(solved.labels, solved.ok)
     )
+    verdict = (f"{difference}, so they solve another problem. ", *cause)
+    return DatasetCheck(
+        ok=False,
+        indices=indices,
+        gaps=gaps,
+        message=f"`outputs` {''.join(map(str, verdict))}",
+        _wording=("The stored outputs ", *verdict),
+    )
+
+
+def raise_on_mismatch(check: DatasetCheck, *, purpose: str) -> None:
+    """Raises unless the check passed, and says to what `purpose` the outputs can be left out."""
+    if not check.ok:
+        verdict = check._wording or (check.message,)
+        raise ArgumentError(*verdict, f" {purpose}, pass ", Argument("outputs", None), ".")
 
 
 def as_outputs(outputs: PyTree, xs: PyTree[Array]) -> PyTree[Array]:
     """Converts and checks the stored targets of a batch."""
     outputs = as_batch(outputs, "outputs")
-    if (count := batch_size(outputs, "outputs")) != (size := batch_size(xs, "xs")):
-        raise ValueError(f"`outputs` has {count} samples, but the inputs have {size}.")
+    num_outputs = batch_size(outputs, "outputs")
+    num_inputs = batch_size(xs, "xs")
+    if num_outputs != num_inputs:
+        raise ArgumentError(
+            Argument("outputs"), f" has {num_outputs} samples, but the inputs have {num_inputs}."
+        )
     return trees.cast(outputs, trees.dtype_of(xs))
 
 
 def stored_pairs(
     oracle: AbstractOracle | None, xs: PyTree[Array], outputs: PyTree[Array], count: int
 ) -> tuple[Labelled, int]:
-    """The first pairs with stored targets, and the solves that they took. A mismatch raises."""
-    check = None if oracle is None else check_dataset(oracle, xs, outputs)
-    xs, outputs = trees.take((xs, outputs), slice(count))
-    if oracle is None or check is None:
-        return Labelled(xs, outputs, np.zeros(count, np.int32)), 0  # pyright: ignore
-    if not check.ok:
-        raise ValueError(f"{check} Leave out `outputs` to use the oracle's own.")
+    """The first `count` inputs paired with their stored targets, and the solves that this took.
+
+    If there is an oracle, it raises unless the targets are that oracle's.
+    """
+    first_xs, first_outputs = trees.take((xs, outputs), slice(count))
+    if oracle is None:
+        status: Any = np.zeros(count, np.int32)
+        return Labelled(model_inputs=first_xs, labels=first_outputs, status=status), 0
+    check = check_dataset(oracle, xs, outputs)
+    raise_on_mismatch(check, purpose="To use the oracle's own")
+    # In a `Rollout` the model reads frames, which must be solved for even if the target is stored.
     feeder = oracle.inputs_only()
-    fed = label(feeder, xs)
-    solves = len(check.indices) + count * feeder.calls_solver
-    return Labelled(fed.model_inputs, outputs, fed.status), solves
+    fed = label(feeder, first_xs)
+    solves = len(check.indices) + (count if feeder.calls_solver else 0)
+    return Labelled(model_inputs=fed.model_inputs, labels=first_outputs, status=fed.status), solves
+
+
+def _check_shapes(stored: PyTree[np.ndarray], solved: PyTree[np.ndarray]) -> None:
+    stored_shape = trees.shapes(trees.take(stored, 0))
+    solved_shape = trees.shapes(trees.take(solved, 0))
+    if stored_shape != solved_shape:
+        raise ArgumentError(
+            "A sample of ",
+            Argument("outputs"),
+            f" has shape {stored_shape}, but the oracle's has {solved_shape}.",
+        )
+
+
+def _relative_gaps(
+    stored: Float[np.ndarray, "samples size"], solved: Float[np.ndarray, "samples size"]
+) -> Float[np.ndarray, " samples"]:
+    target_norms = np.linalg.norm(solved, axis=1)
+    differences = np.linalg.norm(stored - solved, axis=1)
+    return relative_error(differences, target_norms, floor_for(target_norms))
+
+
+def _likely_cause(oracle: AbstractOracle, stored: PyTree, solved: PyTree) -> Wording:
+    """The usual reason for outputs to differ in the way that these do."""
+    stored_rows = as_rows(stored)
+    solved_rows = as_rows(solved)
+    factor = np.sum(solved_rows * stored_rows) / (np.sum(solved_rows**2) or 1)
+    gap_after_scaling = np.linalg.norm(stored_rows - factor * solved_rows)
+    if gap_after_scaling < 0.1 * np.linalg.norm(stored_rows - solved_rows):
+        return (
+            f"They are close to {factor:.3g} times the oracle's: check units and source terms.",
+        )
+    grid = oracle.grid
+    if grid is not None and grid.periodic and _repeats_first_point(stored):
+        advice = Argument("drop_endpoint", True)
+        return ("Their grid stores both end points: load them with ", advice, ".")
+    if grid is not None and not grid.periodic and _lacks_zero_edge(stored, solved):
+        return ("They are not zero on the last edge, so their grid may leave out the boundary.",)
+    return (
+        "Check the oracle's parameters, length and time. A viscosity is often stored times pi, "
+        "and a coarse grid alone can leave a gap: see `Resampled`.",
+    )
+
+
+def _repeats_first_point(fields: np.ndarray) -> bool:
+    return np.allclose(fields[..., 0], fields[..., -1], rtol=1e-6, atol=1e-12)
+
+
+def _lacks_zero_edge(stored: np.ndarray, solved: np.ndarray) -> bool:
+    """Whether the solved fields are zero on the last edge, and the stored ones clearly are not."""
+    if np.any(solved[..., -1]):
+        return False
+    return bool(np.abs(stored[..., -1]).max() > 0.01 * np.abs(stored).max())
