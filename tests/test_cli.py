@@ -52,7 +52,7 @@ def test_run_resumes_and_ends_with_an_audit(tmp_path, capsys, monkeypatch):
 
     results = json.loads((out / "results.json").read_text())
     printed = capsys.readouterr().out
-    assert results["format_version"] == 1 and str(out / "report.html") in printed
+    assert results["format_version"] == 2 and str(out / "report.html") in printed
     assert [len(results[model]["history"]) for model in ("base", "hardened")] == [3, 2]
     assert matplotlib.image.imread(out / "worst_case.png").std() > 0.05
     assert (out / "report.html").read_text(encoding="utf-8").count("<img") == 6

@@ -1,1 +1,1 @@
-"""The audit: its limits, its stages and its result."""
+"""The audit: its setup, its limits, its plan, its stages and its result."""

@@ -1,308 +1,301 @@
-"""The stages of an audit, within its allowance."""
+"""The stages of an audit that do not attack. Each takes what it needs and returns what it found.
 
+Results come back as NumPy arrays. In JAX, each small operation on them would compile a program.
+"""
+
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
+import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, PyTree
 
-from ..attacks.driver import attack
-from ..attacks.result import AttackResult
-from ..attacks.verify import verify
-from ..checking.dataset import DatasetCheck, check_dataset
+from ..attacks.gradients import GradientKind
+from ..attacks.verify import Verification, verify
+from ..checking.dataset import DatasetCheck, check_dataset, raise_on_mismatch
 from ..checking.oracle import OracleCheck, check_oracle
-from ..constraints.protocol import AbstractConstraint, sample_radii
+from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.batches import batch_size
-from ..core.keys import sample_keys
-from ..execution.chunks import default_chunk_size
-from ..execution.cores import count_workers
-from ..execution.devices import count
-from ..metrics.differences import TRIALS
-from ..metrics.generalisation import generalisation_error
-from ..metrics.local import jacobian_error
-from ..metrics.operator_norm import spectral_norm
-from ..metrics.suites import suite_error
-from ..metrics.svd import Lanczos
-from ..metrics.sweep import BudgetSweep, never_falling
-from ..oracles.error_operator import ErrorOperator
-from ..oracles.function import FunctionOracle
+from ..core.errors import Argument, ArgumentError
+from ..core.measures import floor_for
+from ..metrics.generalisation import GeneralisationError, generalisation_error
+from ..metrics.local import JacobianError, jacobian_error
+from ..metrics.operator_norm import OperatorNorm, spectral_norm
+from ..metrics.suites import SuiteError, suite_error
 from ..oracles.labels import Labelled, describe_failures, label
 from ..oracles.protocol import AbstractOracle
-from ..report.findings import Relative
-from ..training.history import TrainResult
-from .limits import Allowance
+from ..report.findings import relative_errors, worst_first
+from .attacks import Attacks
+from .limits import Limits
+from .plan import LANCZOS, METRIC_DIRECTIONS, NUM_VERIFIED, solves_by_differences
+from .setup import Indices, Setup
 
-_SMALLER = (1 / 2, 1 / 4, 1 / 8)  # The sweep's other budgets, as shares of the constraint's.
-_LANCZOS = Lanczos(tolerance=0.02, max_steps=16)
-_DIRECTIONS = 24  # That the local metrics probe where there is no VJP.
-_VERIFIED = 4
-_FEWEST = 4  # Samples, below which a tight budget shortens the search instead.
+Suites = Mapping[str, Mapping[str, PyTree]]
+
+_GRADIENT_COST = 4  # A solve with its gradient and the model's takes about this many plain solves.
+_TIMING_SAMPLES = 2  # In each of the two batches that compile the solver and time it.
+_STORED_SAMPLES = 8  # The most stored outputs to solve again.
+_CHECK_SOLVES_PER_LEAF = 180  # A generous bound on what `check_oracle` takes.
+_CHECK_TOLERANCE = 0.05
 
 
-class Stages:
-    """Each method is one stage, and adds what it finds to `found`."""
+@dataclasses.dataclass(frozen=True)
+class CleanErrors:
+    """The errors at the clean inputs.
 
-    def __init__(
-        self,
-        models: dict[str, Any],
-        oracle: AbstractOracle,
-        xs: PyTree,
-        constraint: AbstractConstraint,
-        key: PRNGKeyArray,
-        steps: int | None,
-        shared: dict[str, Any],
-        allowance: Allowance,
-    ):
-        trained = {name: m for name, m in models.items() if isinstance(m, TrainResult)}
-        self.models = models | {name: result.model for name, result in trained.items()}
-        self.found: dict[str, dict[str, Any]] = {
-            name: {"training": trained[name].history if name in trained else None}
-            for name in models
-        }
-        self.errors = [ErrorOperator(model, oracle) for model in self.models.values()]
-        self.oracle, self.constraint, self.steps = oracle, constraint, steps
-        self.xs, self.size, self.shared = jax.device_get(xs), batch_size(xs, "xs"), shared
-        self.radii = np.asarray(sample_radii(constraint, xs))
-        self.keys, self.allowance = sample_keys(key, self.size), allowance
+    Attributes:
+        errors: Each model's errors, at the inputs that the limits left room to solve.
+        candidates: The inputs that can be attacked, most telling first: each model's worst, and
+            then the others, spread over the batch.
+    """
 
-    def _label(self, xs: PyTree, stage: str, chunk_size: int | None = None) -> Labelled:
-        pairs = label(self.oracle, xs, chunk_size=chunk_size, devices=self.shared["devices"])
-        self.allowance.spend(len(pairs.status), stage)
-        return jax.device_get(pairs)
+    errors: Mapping[str, GeneralisationError]
+    candidates: Indices
 
-    def measure_clean(self) -> None:
-        """Also learns the solver's pace, from the second of two batches."""
-        allowance, stage = self.allowance, "the clean error"
-        order = _spread(self.size)
-        self.chunk = max(default_chunk_size(self.xs, self.errors), self.oracle.prepare(self.xs))
-        self.chunk = min(self.chunk, 16) if jax.default_backend() == "cpu" else self.chunk
-        first = int(np.clip(allowance.left() // 20, 1, 2) if math.isfinite(allowance.left()) else 2)
-        parts, done = [], 0
-        for stop in (first, 2 * first, None):
-            rows = order[done : stop or done + int(min(allowance.left() / 3, self.size))]
-            if len(rows):
-                start = allowance.seconds
-                parts.append(self._label(trees.take(self.xs, rows), stage, self.chunk))
-                if done:  # A gradient and the model cost a few plain solves.
-                    allowance.pace = 4 * (allowance.seconds - start) / len(rows)
-                done += len(rows)
-        self.solved, pairs = order[:done], trees.concatenate(parts)
-        if not pairs.ok.any():
-            inputs = trees.take(self.xs, self.solved)
-            failures = describe_failures(self.oracle, inputs, pairs.status)
-            raise RuntimeError(f"The oracle solves none of the inputs: {failures}")
-        self.candidates = self.solved[pairs.ok]
-        pairs = trees.take(pairs, np.argsort(self.solved))
-        for name, model in self.models.items():
-            self.found[name]["clean"] = generalisation_error(
-                model, self.oracle, pairs, **self.shared
+
+def measure_clean(setup: Setup, limits: Limits) -> CleanErrors:
+    """Solves the clean inputs, and compares each model with the solutions."""
+    indices, pairs = _solve_clean(setup, limits)
+    if not pairs.ok.any():
+        failures = describe_failures(setup.oracle, setup.inputs_at(indices), pairs.status)
+        raise RuntimeError(f"The oracle solves none of the inputs: {failures}")
+    left_out = setup.num_inputs - len(indices)
+    if left_out:
+        limits.skipped.append(f"the clean error of {left_out} of {setup.num_inputs} inputs")
+
+    valid = indices[pairs.ok]
+    indices, pairs = trees.take((indices, pairs), np.argsort(indices))
+    errors = {}
+    for name, model in setup.models.items():
+        error = generalisation_error(
+            model,
+            setup.oracle,
+            pairs,
+            output_scale=setup.output_scale,
+            chunk_size=setup.chunk_size,
+            devices=setup.devices,
+        )
+        errors[name] = jax.device_get(error)
+    worst = [indices[_worst_sample(error, pairs)] for error in errors.values()]
+    without_repeats = list(dict.fromkeys([*worst, *valid]))
+    return CleanErrors(errors=errors, candidates=np.array(without_repeats))
+
+
+def check_stored_outputs(setup: Setup, limits: Limits, outputs: PyTree) -> DatasetCheck:
+    """Raises unless the stored outputs are the oracle's. It takes at most a tenth of the solves."""
+    result = check_dataset(
+        setup.oracle,
+        setup.xs,
+        outputs,
+        samples=int(np.clip(limits.solves_left() / 10, 1, _STORED_SAMPLES)),
+        chunk_size=setup.chunk_size,
+        devices=setup.devices,
+    )
+    limits.record("the stored outputs", len(result.indices))
+    raise_on_mismatch(result, purpose="To audit against the oracle alone")
+    return result
+
+
+def check_derivatives(setup: Setup, limits: Limits, index: int) -> OracleCheck | None:
+    """Raises if the oracle fails `check_oracle` at one input. `None` if that does not fit."""
+    stage = "the check of the oracle"
+    x = setup.inputs_at(index)
+    if not limits.start_stage(stage, _CHECK_SOLVES_PER_LEAF * len(jax.tree.leaves(x))):
+        return None
+    result = check_oracle(
+        setup.oracle, x, key=setup.keys_at(0), tolerance=_CHECK_TOLERANCE, quiet=True
+    )
+    limits.record(stage, result.num_solves)
+    if not result.ok:
+        failure = result.failures[0]
+        raise ArgumentError(
+            f"The oracle fails the {failure.name} test, so an audit would mislead. "
+            f"{failure.detail} To audit all the same, pass ",
+            Argument("check", False),
+            ".",
+        )
+    return result
+
+
+def verify_worst_cases(
+    setup: Setup,
+    limits: Limits,
+    clean: CleanErrors,
+    attacks: Attacks,
+    reference: AbstractOracle | None,
+) -> dict[str, Verification]:
+    """Solves each model's worst cases again more accurately, if there is a solver that can."""
+    stage = "the check of the worst cases"
+    if reference is None:
+        reference = setup.oracle.refined()
+    count = min(NUM_VERIFIED, len(attacks.indices))
+    if reference is None or not limits.start_stage(stage, count * len(setup.models)):
+        return {}
+    verifications = {}
+    for name, result in attacks.results.items():
+        # `verify` would choose by the absolute error, so it is given only the chosen cases.
+        worst = worst_first(result, floor_for(clean.errors[name].target_norm))[:count]
+        verification = verify(
+            setup.oracle,
+            trees.take(result, worst),
+            worst=count,
+            reference=reference,
+            output_scale=setup.output_scale,
+        )
+        verification = jax.device_get(verification)
+        verifications[name] = trees.replace(verification, indices=worst[verification.indices])
+        limits.record(stage, count)
+    return verifications
+
+
+def input_scale_at(setup: Setup, index: int) -> PyTree[np.ndarray]:
+    """How far the constraint lets each entry of one input move, with the largest as 1.
+
+    With this `input_scale` the local metrics see what an attack can change, in its proportions.
+    """
+    return jax.device_get(_input_scale(setup.constraint, setup.inputs_at(index)))
+
+
+def measure_jacobian_error(
+    setup: Setup, limits: Limits, attacks: Attacks, input_scale: PyTree
+) -> dict[str, JacobianError]:
+    """Each model's Jacobian-error norm at the attacked inputs, if that fits."""
+    stage = "the Jacobian-error norm"
+    solves_per_model = attacks.plan.costs.jacobian_error * len(attacks.indices)
+    if not limits.start_stage(stage, solves_per_model * len(setup.models)):
+        return {}
+    results = {}
+    for name, model in setup.models.items():
+        result = jacobian_error(
+            model,
+            setup.oracle,
+            setup.inputs_at(attacks.indices),
+            input_scale=input_scale,
+            output_scale=setup.output_scale,
+            directions=METRIC_DIRECTIONS,
+            chunk_size=setup.chunk_size,
+            devices=setup.devices,
+        )
+        results[name] = jax.device_get(result)
+        limits.record(stage, solves_per_model)
+    return results
+
+
+def measure_spectral_norm(
+    setup: Setup, limits: Limits, attacks: Attacks, input_scale: PyTree
+) -> dict[str, OperatorNorm]:
+    """The spectral norm of each model's error at the attacked inputs, if that fits."""
+    stage = "the spectral norm"
+    solves_per_model = attacks.plan.costs.spectral_norm * len(attacks.indices)
+    if not limits.start_stage(stage, solves_per_model * len(setup.models)):
+        return {}
+    results = {}
+    for name, model in setup.models.items():
+        result = spectral_norm(
+            model,
+            setup.oracle,
+            setup.inputs_at(attacks.indices),
+            key=setup.keys_at(attacks.indices),
+            method=LANCZOS,
+            input_scale=input_scale,
+            output_scale=setup.output_scale,
+            directions=METRIC_DIRECTIONS,
+            chunk_size=setup.chunk_size,
+            devices=setup.devices,
+        )
+        results[name] = jax.device_get(result)
+        limits.record(stage, _spectral_norm_solves(results[name], setup.has_vjp[name]))
+    return results
+
+
+def measure_shifted(
+    setup: Setup, limits: Limits, suites: Suites
+) -> dict[str, dict[str, SuiteError]]:
+    """The error on each suite that fits, by the model's name and then the suite's."""
+    errors: dict[str, dict[str, SuiteError]] = {name: {} for name in setup.models}
+    for suite, sets in suites.items():
+        stage = f"the suite {suite}"
+        if not limits.start_stage(stage, count_inputs(sets)):
+            continue
+        pairs = {name: _label(setup, limits, xs, stage) for name, xs in sets.items()}
+        for name, model in setup.models.items():
+            error = suite_error(
+                model,
+                setup.oracle,
+                pairs,
+                output_scale=setup.output_scale,
+                chunk_size=setup.chunk_size,
+                devices=setup.devices,
             )
-        # Each model's worst clean input is always attacked.
-        worst = []
-        for found in self.found.values():
-            errors = Relative(found["clean"].target_norm)(
-                found["clean"].norm, found["clean"].target_norm
+            errors[name][suite] = SuiteError(
+                {title: jax.device_get(found) for title, found in error.sets.items()}
             )
-            worst.append(
-                np.sort(self.solved)[
-                    np.argmax(np.where(pairs.ok, np.nan_to_num(errors, nan=np.inf), -1))
-                ]
-            )
-        self.candidates = np.array(list(dict.fromkeys([*worst, *self.candidates])))
-        if done < self.size:
-            allowance.skipped.append(f"the clean error of {self.size - done} of {self.size} inputs")
-
-    def check_outputs(self, outputs: PyTree) -> DatasetCheck:
-        samples = int(np.clip(min(self.allowance.left() / 10, 8), 1, 8))
-        result = check_dataset(self.oracle, self.xs, outputs, samples=samples)
-        self.allowance.spend(len(result.indices), "the stored outputs")
-        if not result.ok:
-            raise ValueError(f"{result} Leave out `outputs` to audit against the oracle alone.")
-        return result
-
-    def check_oracle(self) -> OracleCheck | None:
-        x = trees.take(self.xs, self.candidates[0])
-        if not self.allowance.admits("the check of the oracle", 2 * 90 * len(jax.tree.leaves(x))):
-            return None
-        result = check_oracle(self.oracle, x, key=self.keys[0], tolerance=0.05, quiet=True)
-        self.allowance.spend(result.num_solves, "the check of the oracle")
-        if not result.ok:
-            failure = result.failures[0]
-            raise ValueError(
-                f"The oracle fails the {failure.name} test, so an audit would mislead. "
-                f"{failure.detail} To audit all the same, turn `check` off."
-            )
-        return result
-
-    def _attack(self, model: Callable, rows: np.ndarray, share: float, stage: str) -> AttackResult:
-        radii = share * self.radii[rows]
-        constraint = self.constraint.with_radius(
-            np.floor(radii) if self.constraint.discrete else radii
-        )
-        result = attack(
-            *(model, self.oracle, trees.take(self.xs, rows), constraint),
-            key=self.keys[rows],
-            history=True,
-            chunk_size=self.chunk,
-            **self.search,
-            **self.shared,
-        )
-        self.allowance.spend(np.sum(result.num_solves), stage)
-        return jax.device_get(result)
-
-    def attack_in_full(self, samples: int, suites: Mapping) -> None:
-        """Chooses the samples and the length of a search, and attacks at the whole budget."""
-        allowance, models = self.allowance, len(self.models)
-        self.oracle.prepare(self.xs)
-        exact = all(error.has_vjp for error in self.errors)
-        self.cost = (self.steps or 50) + 2 if exact else 25 * (self.steps or 20) + 2
-        self.local_costs = (
-            (1, 1 + 2 * (TRIALS + 16)) if exact else (1 + 2 * (TRIALS + _DIRECTIONS),) * 2
-        )
-        everything = models * ((1 + len(_SMALLER)) * self.cost + sum(self.local_costs))
-        room, most = (
-            max(allowance.left() - _VERIFIED * models, 0),
-            min(samples, len(self.candidates)),
-        )
-        size = int(np.clip(min(room / everything, most), min(_FEWEST, most), most))
-        self.search: dict[str, Any] = {"steps": self.steps}
-        if size * models * self.cost > room:
-            shortest = 6 if exact else 20
-            size = int(np.clip(room // (models * shortest), 1, size))
-            self.cost = max(int(room // (size * models)), shortest)
-            if size * models * self.cost > allowance.max_solves - allowance.solves:
-                needed = allowance.solves + models * self.cost
-                raise ValueError(
-                    f"`max_solves={allowance.max_solves}` is too few: it takes {needed}."
-                )
-            self.search = {"steps": self.steps or (50 if exact else None), "max_solves": self.cost}
-            allowance.skipped.append(
-                f"the full search: each attack had {self.cost} solves a sample"
-            )
-        shifted = sum(batch_size(xs, "suites") for sets in suites.values() for xs in sets.values())
-        allowance.planned = min(
-            allowance.solves + size * everything + shifted, allowance.max_solves
-        )
-        self.chunk = min(self.chunk, size)
-
-        # The clock is read between pieces, and cores may have to take their chunks in turn.
-        by_devices = allowance.mesh or math.isfinite(allowance.max_seconds)
-        width = self.chunk * (count(allowance.mesh) if by_devices else count_workers())
-        rows = self.candidates[:size]
-        self.pieces, parts, times = [], {name: [] for name in self.models}, []
-        for piece in np.split(rows, range(width, size, width)):
-            if (
-                times
-                and allowance.seconds + times[-1] * (1 if len(times) > 1 else 0.5)
-                > allowance.max_seconds
-            ):
-                break
-            start = allowance.seconds
-            for name, model in self.models.items():
-                parts[name].append(self._attack(model, piece, 1, "the attack"))
-            self.pieces.append(piece)
-            times.append(allowance.seconds - start)
-        if len(times) > 1:
-            allowance.pace = times[1] / (models * len(self.pieces[1]) * self.cost)
-        solving = allowance.pace * models * len(self.pieces[0]) * self.cost
-        allowance.compilation = max(times[0] - solving, 0)
-        self.attacked = np.sort(np.concatenate(self.pieces))
-        if len(self.attacked) < most:
-            allowance.skipped.append(f"the attack on {most - len(self.attacked)} of {most} inputs")
-        self.results = {name: {1.0: self._join(results)} for name, results in parts.items()}
-
-    def _join(self, parts: list[AttackResult]) -> AttackResult:
-        return trees.take(trees.concatenate(parts), np.argsort(np.concatenate(self.pieces)))
-
-    def verify(self, reference: AbstractOracle | None) -> None:
-        reference, stage = reference or self.oracle.refined(), "the check of the worst cases"
-        worst = min(_VERIFIED, len(self.attacked))
-        if reference is not None and self.allowance.admits(stage, worst * len(self.models)):
-            options = {"reference": reference, "output_scale": self.shared["output_scale"]}
-            for name, results in self.results.items():
-                rows = Relative(self.found[name]["clean"].target_norm).worst_first(results[1])[
-                    :worst
-                ]
-                check = verify(self.oracle, trees.take(results[1], rows), worst=worst, **options)
-                self.found[name]["verification"] = trees.replace(
-                    check, indices=rows[np.asarray(check.indices)]
-                )
-                self.allowance.spend(worst, stage)
-
-    def sweep(self) -> None:
-        radius, solves = (
-            float(np.mean(self.radii)),
-            len(self.models) * len(self.attacked) * self.cost,
-        )
-        scaled = lambda share: (
-            math.floor(share * radius) if self.constraint.discrete else share * radius
-        )
-        for share in _SMALLER:
-            stage = f"the attack at {share:.1%} of the budget".replace(".0", "")
-            if scaled(share) and self.allowance.admits(stage, solves, compiling=False):
-                for name, model in self.models.items():
-                    parts = [self._attack(model, piece, share, stage) for piece in self.pieces]
-                    self.results[name][share] = self._join(parts)
-        for name, by_share in self.results.items():
-            shares = sorted(by_share)
-            results = jax.device_get(never_falling([by_share[share] for share in shares]))
-            self.found[name]["sweep"] = BudgetSweep(tuple(map(scaled, shares)), tuple(results))
-
-    def measure_locally(self) -> None:
-        """The metrics see what the constraint lets move, in its own proportions."""
-        xs = trees.take(self.xs, self.attacked)
-        first = jax.device_put(trees.take(xs, 0))
-        unit = np.abs(self.constraint.unit(first))
-        scale = jax.device_get(trees.unflatten(jax.numpy.asarray(unit / unit.max()), first))
-        options = {
-            "input_scale": scale,
-            "directions": _DIRECTIONS,
-            "chunk_size": self.chunk,
-        } | self.shared
-
-        def top(model: Callable) -> Any:
-            run = lambda model: spectral_norm(
-                model, self.oracle, xs, key=self.keys[self.attacked], method=_LANCZOS, **options
-            )
-            try:
-                return run(model)
-            except TypeError:  # A model with a `custom_vjp` has no forward mode.
-                return run(FunctionOracle(model, jvp=False))
-
-        stages = {
-            "jacobian_error": (
-                "the Jacobian-error norm",
-                lambda m: jacobian_error(m, self.oracle, xs, **options),
-            ),
-            "spectral_norm": ("the spectral norm", top),
-        }
-        for (field, (stage, measure)), cost in zip(stages.items(), self.local_costs, strict=True):
-            if self.allowance.admits(stage, cost * len(self.attacked) * len(self.models)):
-                for (name, model), error in zip(self.models.items(), self.errors, strict=True):
-                    self.found[name][field] = result = jax.device_get(measure(model))
-                    solves = np.full(len(self.attacked), cost)
-                    if field == "spectral_norm":  # Products with J^T need no solve.
-                        forward = result.num_products // (2 if error.has_vjp else 1)
-                        solves = 1 + (
-                            2 * (forward + TRIALS)
-                            if result.gradient == "finite difference"
-                            else forward
-                        )
-                    self.allowance.spend(solves.sum(), stage)
-
-    def measure_shifted(self, suites: Mapping[str, Mapping[str, PyTree]]) -> None:
-        for suite, sets in suites.items():
-            stage = f"the suite {suite}"
-            if self.allowance.admits(stage, sum(batch_size(xs, "suites") for xs in sets.values())):
-                solved = {name: self._label(xs, stage, self.chunk) for name, xs in sets.items()}
-                for name, model in self.models.items():
-                    errors = suite_error(model, self.oracle, solved, **self.shared)
-                    self.found[name].setdefault("suites", {})[suite] = errors
+    return errors
 
 
-def _spread(size: int) -> np.ndarray:
-    """All indices, in an order whose every beginning is spread over the whole range."""
+def count_inputs(sets: Mapping[str, PyTree]) -> int:
+    """The number of inputs in all the sets of one suite."""
+    return sum(batch_size(xs, "suites") for xs in sets.values())
+
+
+def _label(setup: Setup, limits: Limits, xs: PyTree, stage: str) -> Labelled:
+    pairs = label(setup.oracle, xs, chunk_size=setup.chunk_size, devices=setup.devices)
+    limits.record(stage, len(pairs.status))
+    return jax.device_get(pairs)
+
+
+def _solve_clean(setup: Setup, limits: Limits) -> tuple[Indices, Labelled]:
+    """Solves the clean inputs that the limits leave room for, and returns which, with their pairs.
+
+    A first small batch compiles the solver, and a second one times it. Only then is it known how
+    many solves a limit on the time allows. The remaining inputs get a third of those at most.
+    """
+    order = _spread_order(setup.num_inputs)
+    small = int(np.clip(limits.solves_left() / 20, 1, _TIMING_SAMPLES))
+    parts: list[Labelled] = []
+
+    def solve(indices: Indices, *, timed: bool) -> None:
+        if not len(indices):
+            return
+        start = limits.seconds
+        parts.append(_label(setup, limits, setup.inputs_at(indices), "the clean error"))
+        if timed:
+            limits.seconds_per_solve = _GRADIENT_COST * (limits.seconds - start) / len(indices)
+
+    solve(order[:small], timed=False)
+    solve(order[small : 2 * small], timed=True)
+    stop = 2 * small + int(min(limits.solves_left() / 3, setup.num_inputs))
+    solve(order[2 * small : stop], timed=True)
+    pairs = trees.concatenate(parts)
+    return order[: len(pairs.status)], pairs
+
+
+def _spread_order(size: int) -> Indices:
+    """All indices, in an order whose every beginning is spread over the whole range.
+
+    Neighbours in a data set are often alike. Multiples of the golden ratio, modulo 1, avoid them.
+    """
     return np.argsort(np.arange(size) * (math.sqrt(5) - 1) / 2 % 1, stable=True)
+
+
+def _worst_sample(error: GeneralisationError, pairs: Labelled) -> int:
+    """The solved pair with the largest relative error. One on which the model failed is worst."""
+    relative = relative_errors(error.norm, error.target_norm, floor_for(error.target_norm))
+    return int(np.argmax(np.where(pairs.ok, np.nan_to_num(relative, nan=np.inf), -1)))
+
+
+@eqx.filter_jit
+def _input_scale(constraint: AbstractConstraint, x: PyTree[Array]) -> PyTree[Array]:
+    unit = abs(constraint.unit(x))
+    return trees.unflatten(unit / unit.max(), x)
+
+
+def _spectral_norm_solves(result: OperatorNorm, has_vjp: bool) -> int:
+    """The solves behind a spectral norm. With a VJP, half its products are J^T w, and take none."""
+    forward_products = np.asarray(result.num_products) // (2 if has_vjp else 1)
+    if result.gradient is GradientKind.FINITE_DIFFERENCE:
+        return int(np.sum(solves_by_differences(forward_products)))
+    return int(np.sum(1 + forward_products))

@@ -18,7 +18,7 @@ from ..models.saving import save_model
 from ..oracles.labels import describe_failures, label
 from ..problems.experiment import run_and_audit
 from ..problems.problem import Size
-from ..report.findings import percent
+from ..report.wording import percent
 from ..storage.atomic import claim_folder, write_json
 from ..storage.pairs import write_arrays
 from ..training import loop

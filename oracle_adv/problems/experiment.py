@@ -11,30 +11,33 @@ from typing import Any
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from ..attacks.result import AttackResult
-from ..auditing import result
 from ..auditing.driver import audit
+from ..auditing.result import FILES as AUDIT_FILES
+from ..auditing.result import Audit
 from ..core import trees
-from ..core.norms import relative
-from ..core.status import valid_mean
 from ..execution.devices import Devices
 from ..models.saving import save_model
-from ..report.cases import plot_worst_cases
-from ..report.page import as_png
+from ..report.findings import Figures, count_failed
+from ..report.page import worst_cases_figure
+from ..report.plotting import as_png
 from ..storage.atomic import claim_folder, write_atomically, write_json
 from ..training.checkpoint import resume_or_replace
 from ..training.history import TrainResult
 from ..training.loop import train
 from .problem import Problem
 
-FORMAT_VERSION = 1
+# In version 1, `attacked_relative_error` was over the norm of the attacked input's target. In
+# version 2 it is the audit's figure, which is over that of the clean input's.
+FORMAT_VERSION = 2
 FILES = (
     "base.safetensors",
     "hardened.safetensors",
     "worst_case.png",
-    *result.FILES,
+    *AUDIT_FILES,
     "results.json",
 )
+
+_SUITE_SAMPLES = 8  # The most inputs in each set of a suite other than `validation`.
 
 
 def run_experiment(
@@ -51,49 +54,62 @@ def run_experiment(
     A run that was interrupted resumes from the checkpoints in its folder.
 
     Args:
-        problem: Such as `burgers_problem()`.
+        problem: The benchmark, such as `burgers_problem()`.
         out: The folder for both models, the figures and the audit.
-        seed: For the data, the weights and the attacks.
-        overwrite: Whether to replace an earlier run in that folder. Its files stay until this
-            run has ended.
-        devices: To share the work between, such as `jax.devices()`.
-        progress: Whether to show progress bars.
+        seed: The seed of the data, the weights and the attacks. The default is 0.
+        overwrite: Whether to replace an earlier run in that folder, whose files then stay until
+            this run has ended. By default an earlier run is an error.
+        devices: The devices to share the work between, such as `jax.devices()`. By default it uses
+            one.
+        progress: Whether to show progress bars on a terminal. It does by default.
     """
-    return run_and_audit(problem, Path(out), seed, overwrite, devices, progress)[0]
+    results, _ = run_and_audit(
+        problem, Path(out), seed=seed, overwrite=overwrite, devices=devices, progress=progress
+    )
+    return results
 
 
 def run_and_audit(
     problem: Problem, out: Path, seed: int, overwrite: bool, devices: Devices, progress: bool
-) -> tuple[dict[str, Any], result.Audit]:
-    """The same, with the audit."""
-    start, checkpoints = time.perf_counter(), out / ".run-checkpoints"
+) -> tuple[dict[str, Any], Audit]:
+    """Does what `run_experiment` does, and returns the audit too."""
+    start = time.perf_counter()
     claim_folder(out, FILES, overwrite)
+    checkpoints = out / ".run-checkpoints"
     key = jax.random.key(seed)
+    # `train_base` splits the same key, and takes some of those that are left out here.
     train_key, test_key, shifted_key, attack_key, *_, hardening_key = jax.random.split(key, 10)
-    xs, test = (
-        problem.sample(train_key, problem.num_train),
-        problem.sample(test_key, problem.num_test),
-    )
-    options = lambda name, title: {
-        "directory": checkpoints / name,
-        "devices": devices,
-        "progress": progress and title,
-    }
+    train_inputs = problem.sample(train_key, problem.num_train)
+    test_inputs = problem.sample(test_key, problem.num_test)
 
-    def fit() -> dict[str, TrainResult]:
-        base = problem.train_base(xs, key=key, **options("base", "Training"))
+    def train_both() -> dict[str, TrainResult]:
+        base = problem.train_base(
+            train_inputs,
+            key=key,
+            directory=checkpoints / "base",
+            devices=devices,
+            progress="Training" if progress else False,
+        )
         hardened = train(
-            *(base.model, problem.oracle, xs, problem.constraint),
+            base.model,
+            problem.oracle,
+            train_inputs,
+            problem.constraint,
             key=hardening_key,
             epochs=problem.hardening_epochs,
             batch_size=problem.batch_size,
-            **options("hardened", "Hardening"),
+            directory=checkpoints / "hardened",
+            devices=devices,
+            progress="Hardening" if progress else False,
         )
         return {"base": base, "hardened": hardened}
 
-    trained = resume_or_replace(fit, checkpoints, overwrite)
+    trained = resume_or_replace(train_both, checkpoints, overwrite)
     report = audit(
-        *(trained, problem.oracle, test, problem.constraint),
+        trained,
+        problem.oracle,
+        test_inputs,
+        problem.constraint,
         key=attack_key,
         suites=_suites(problem, shifted_key),
         samples=problem.num_attacked,
@@ -101,47 +117,53 @@ def run_and_audit(
         progress=progress,
     )
     (out / "results.json").unlink(missing_ok=True)  # It comes last, and so marks a whole run.
-    for name, outcome in trained.items():
-        save_model(out / f"{name}.safetensors", outcome.model)
-    report.save(out, overwrite=True)
-    attacks = {name: found.attack for name, found in report.models.items()}
-    picture = plot_worst_cases(
-        trees.take(report.inputs, report.attacked), attacks, indices=report.attacked
-    )
-    write_atomically(out / "worst_case.png", as_png(picture))
+    _save_models_and_audit(out, trained, report)
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "oracle_adv": importlib.metadata.version("oracle-adv"),
         "problem": problem.name,
-        "input_shape": list(xs.shape[1:]),
+        "input_shape": list(train_inputs.shape[1:]),
         "num_train": problem.num_train,
         "seed": seed,
     }
     for name, figures in report.figures["models"].items():
-        history = list(map(dataclasses.asdict, trained[name].history))
-        results[name] = _headline(figures, attacks[name]) | {"history": history}
+        history = [dataclasses.asdict(epoch) for epoch in trained[name].history]
+        results[name] = headline_figures(figures) | {"history": history}
     results["seconds"] = time.perf_counter() - start
     write_json(out / "results.json", results)
     shutil.rmtree(checkpoints)
     return results, report
 
 
-def _suites(problem: Problem, key: PRNGKeyArray) -> dict[str, dict[str, Array]]:
-    shifted = {name: problem.sample(key, problem.num_test, name) for name in problem.shifted}
-    suites = {name: problem.suite(name, min(8, problem.num_test)) for name in problem.suites}
-    return {name: sets for name, sets in ({"validation": shifted} | suites).items() if sets}
-
-
-def _headline(figures: dict[str, Any], attack: AttackResult) -> dict[str, Any]:
+def headline_figures(figures: Figures) -> Figures:
+    """One model's entry in `results.json`, picked from its entry in `audit.json`."""
     shifted = figures["suites"].get("validation", {"mean": None, "sets": {}})
-    parts = [figures["clean"], figures["attacked"], *figures["suites"].values()]
     return {
         "clean_relative_error": figures["clean"]["mean"],
         "shifted_relative_error": shifted["mean"],
-        "shifted_sets": {name: row["mean"] for name, row in shifted["sets"].items()},
-        "attacked_relative_error": valid_mean(
-            relative(attack.error, attack.target_norm), attack.status
-        ),
+        "shifted_sets": {name: errors["mean"] for name, errors in shifted["sets"].items()},
+        "attacked_relative_error": figures["attacked"]["mean"],
         "attacked_mse": figures["attacked"]["mse"],
-        "num_failed": sum(part["failed"] for part in parts),
+        "num_failed": count_failed(figures),
     }
+
+
+def _suites(problem: Problem, key: PRNGKeyArray) -> dict[str, dict[str, Array]]:
+    """The inputs of every suite that has any sets."""
+    suites = {
+        "validation": {
+            name: problem.sample(key, problem.num_test, name) for name in problem.shifted
+        }
+    }
+    for name in problem.suites:
+        suites[name] = problem.suite(name, min(_SUITE_SAMPLES, problem.num_test))
+    return {name: sets for name, sets in suites.items() if sets}
+
+
+def _save_models_and_audit(out: Path, trained: dict[str, TrainResult], report: Audit) -> None:
+    for name, result in trained.items():
+        save_model(out / f"{name}.safetensors", result.model)
+    report.save(out, overwrite=True)
+    xs = trees.take(report.inputs, report.attacked)
+    figure = worst_cases_figure(report.models, xs, report.attacked, count=1)
+    write_atomically(out / "worst_case.png", as_png(figure))

@@ -1,28 +1,46 @@
 """Pictures of the worst cases, for fields of any dimension, vectors and pytrees."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from ..attacks.result import AttackResult
-from .findings import Relative, percent
-from .plotting import Figure, literal, new_figure
+from ..core import trees
+from ..core.measures import floor_for
+from .findings import relative_errors, worst_first
+from .plotting import Axes, Figure, Layout, literal, new_figure, use_linear_ticks
+from .views import Kind, View, views_of
+from .wording import percent
 
-_CHANNELS = 4  # An axis this short holds components, not points.
-_VECTOR = 48  # An array this small is drawn entry by entry.
+_MAX_NAME = 26  # Characters of an attack's name that fit beside a row.
+_MAX_ENTRY_TICKS = 6
+_TICK_FONT_SIZE = 9
 
 
-class _View(NamedTuple):
-    """Two arrays of one shape, cut down to what one panel can show."""
+class _Case(NamedTuple):
+    """One row of the figure: an attack's result at one sample."""
 
-    first: np.ndarray
-    second: np.ndarray
-    kind: str  # "vector", "curve" or "image"
-    note: str
+    clean_input: PyTree[np.ndarray]
+    result: AttackResult
+    caption: str
+
+
+class _Line(NamedTuple):
+    """How to draw one of the two arrays of a view, unless they are images."""
+
+    label: str
+    colour: str
+
+
+_CLEAN = _Line("clean", "0.6")
+_ATTACKED = _Line("attacked", "C0")
+_SOLVER = _Line("solver", "k")
+_MODEL = _Line("model", "C3")
 
 
 def plot_worst_cases(
@@ -31,135 +49,179 @@ def plot_worst_cases(
     *,
     count: int = 1,
     indices: Sequence[int] | np.ndarray | None = None,
+    floor: float | None = None,
 ) -> Figure:
-    """The input, perturbation, model, solver and residual of each attack's worst samples.
+    """Plots the input, perturbation, model, solver and residual of each attack's worst samples.
 
-    Samples are ranked by their relative error. Each column has one scale.
-    Of a 3D field it shows the slice with the largest difference, and of
-    a pytree the leaf that differs most, for its size.
+    Samples are ranked by their relative error, and each column has one scale. Of a 3D field it
+    shows the slice with the largest difference, and of a pytree the leaf that differs most, for
+    its size.
 
     Args:
         xs: The clean inputs.
         results: Attacks on them, by name.
-        count: Rows for each attack.
-        indices: The number that each sample goes by, if `xs` is part of a larger batch.
+        count: The rows for each attack. The default is its one worst sample.
+        indices: The number that each sample goes by, if `xs` is part of a larger batch. The default
+            is its position in `xs`.
+        floor: The smallest divisor of a relative error, such as a `ModelAudit.floor`. The default
+            is a tenth of the median norm of the targets of `xs`.
     """
-    cases = []
-    for name, result in results.items():
-        order = Relative(result.clean_target_norm).worst_first(result)[:count]
-        cases += [(name, result, int(i)) for i in order if result.ok[i]]
+    cases = _worst_cases(xs, results, count, indices, floor)
     if not cases:
         raise ValueError("No attack has a valid sample to show.")
-    pick = lambda batch, i: jax.tree.map(lambda a: np.asarray(a[i]), batch)
-    inputs = _views([(pick(xs, i), pick(r.inputs, i)) for _, r, i in cases])
-    outputs = _views([(pick(r.labels, i), pick(r.predictions, i)) for _, r, i in cases])
-    images = outputs[0].kind == "image"
-    figure, grid = new_figure(len(cases), 4 + images, 2.6 if images else 3.1, 2.4)
-    columns = iter(grid.T)
+    inputs = views_of([case.clean_input for case in cases], [case.result.inputs for case in cases])
+    outputs = views_of(
+        [case.result.labels for case in cases], [case.result.predictions for case in cases]
+    )
+    # Two curves share a panel, but two images need one each.
+    output_images = outputs[0].kind is Kind.IMAGE
+    layout = _layout(inputs[0].kind, outputs[0].kind)
+    figure, grid = new_figure(len(cases), 5 if output_images else 4, layout)
+    columns = [list(column) for column in grid.T]
 
-    _pair_column(next(columns), inputs, ("clean", "attacked"), ("0.6", "C0"), "input")
-    _change_column(next(columns), inputs, "C0", "perturbation")
-    if images:
-        _pair_column(next(columns), outputs, ("solver", "model"), ("k", "C3"), "model")
-        outputs_swapped = [view._replace(first=view.second, second=view.first) for view in outputs]
-        _pair_column(next(columns), outputs_swapped, ("model", "solver"), ("C3", "k"), "solver")
+    _draw_pairs(columns[0], inputs, _CLEAN, _ATTACKED, title="input")
+    _draw_changes(columns[1], inputs, _ATTACKED.colour, title="perturbation")
+    if output_images:
+        swapped = [
+            view._replace(baseline=view.compared, compared=view.baseline) for view in outputs
+        ]
+        _draw_pairs(columns[2], outputs, _SOLVER, _MODEL, title="model")
+        _draw_pairs(columns[3], swapped, _MODEL, _SOLVER, title="solver")
     else:
-        _pair_column(next(columns), outputs, ("solver", "model"), ("k", "C3"), "output")
-    _change_column(next(columns), outputs, "C3", "model - solver")
-    for (name, result, i), axes in zip(cases, grid[:, 0], strict=True):
-        title = (
-            textwrap.shorten(str(name), 26, placeholder="…") if " " in str(name) else str(name)[:26]
-        )
-        pair = [result.clean_error[i], result.error[i]]
-        before, after = Relative(result.clean_target_norm)(pair, result.clean_target_norm[i])
-        errors = f"error {percent(before)} → {percent(after)}"
-        axes.set_ylabel(
-            f"{literal(title)}\nsample {i if indices is None else indices[i]}\n{errors}", fontsize=9
-        )
+        _draw_pairs(columns[2], outputs, _SOLVER, _MODEL, title="output")
+    _draw_changes(columns[-1], outputs, _MODEL.colour, title="model - solver")
+    for axes, case in zip(columns[0], cases, strict=True):
+        axes.set_ylabel(case.caption, fontsize=9)
     return figure
 
 
-def _views(pairs: list[tuple[PyTree, PyTree]]) -> list[_View]:
-    """One leaf for all rows, so that they can share a scale."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(pairs[0][0])]
-    leaves = [list(zip(*map(jax.tree.leaves, pair), strict=True)) for pair in pairs]
-    change = lambda a, b: np.linalg.norm(b - a) / (np.linalg.norm(a) or 1)
-    chosen = int(np.argmax([[change(*leaf) for leaf in row] for row in leaves]) % len(paths))
-    name = jax.tree_util.keystr(paths[chosen], simple=True, separator=".")
-    return [_view(row[chosen][0], row[chosen][1], name) for row in leaves]
+def _worst_cases(
+    xs: PyTree,
+    results: Mapping[str, AttackResult],
+    count: int,
+    indices: Sequence[int] | np.ndarray | None,
+    floor: float | None,
+) -> list[_Case]:
+    xs = jax.device_get(xs)
+    cases = []
+    for name, result in results.items():
+        result = jax.device_get(result)
+        least = floor_for(result.clean_target_norm) if floor is None else floor
+        before = relative_errors(result.clean_error, result.clean_target_norm, least).tolist()
+        after = relative_errors(result.error, result.clean_target_norm, least).tolist()
+        for row in worst_first(result, least)[:count]:
+            if result.ok[row]:
+                caption = (
+                    f"{literal(_shorten(str(name)))}\n"
+                    f"sample {row if indices is None else indices[row]}\n"
+                    f"error {percent(before[row])} → {percent(after[row])}"
+                )
+                cases.append(_Case(trees.take(xs, row), trees.take(result, row), caption))
+    return cases
 
 
-def _view(first: np.ndarray, second: np.ndarray, note: str) -> _View:
-    both = np.stack([np.atleast_1d(np.squeeze(a)) for a in (first, second)]).astype(float)
-    if first.size <= _VECTOR and (both.ndim == 2 or min(both.shape[1:]) <= _CHANNELS):
-        return _View(both[0].ravel(), both[1].ravel(), "vector", note)
-    peak = np.unravel_index(np.abs(both[1] - both[0]).argmax(), both.shape[1:])
-    long = [axis for axis, size in enumerate(both.shape[1:]) if size > _CHANNELS][-2:]
-    index = [
-        slice(None) if axis in (long or [both.ndim - 2]) else int(i) for axis, i in enumerate(peak)
-    ]
-    if len(long) < len(index):
-        note += f" [{', '.join(':' if isinstance(i, slice) else str(i) for i in index)}]"
-    first, second = both[:, *index]
-    return _View(first, second, "image" if first.ndim == 2 else "curve", note.strip())
+def _shorten(name: str) -> str:
+    if " " in name:
+        return textwrap.shorten(name, _MAX_NAME, placeholder="…")
+    return name[:_MAX_NAME]
 
 
-def _pair_column(column: Any, views: list[_View], names: tuple, colours: tuple, title: str) -> None:
-    values = np.array([(view.first, view.second) for view in views])
-    for axes, view in zip(column, views, strict=True):
-        if view.kind == "image":
-            _image(axes, view.second, cmap="viridis", vmin=values.min(), vmax=values.max())
+def _layout(inputs: Kind, outputs: Kind) -> Layout:
+    """Images have no ticks, so they can lie closer together."""
+    return Layout(
+        width=2.15 if outputs is Kind.IMAGE else 2.35,
+        height=2.15,
+        column_gap=0.35 if inputs is outputs is Kind.IMAGE else 0.65,
+        row_gap=0.24,
+        left=0.6 if inputs is Kind.IMAGE else 1.15,
+        top=0.45,
+        bottom=0.65 if Kind.IMAGE in (inputs, outputs) else 0.5,
+    )
+
+
+def _draw_pairs(
+    column: list[Axes], views: list[View], baseline: _Line, compared: _Line, *, title: str
+) -> None:
+    """Draws both arrays of each view. Of images it draws the compared one, on a scale for both."""
+    values = np.array([(view.baseline, view.compared) for view in views])
+    low, high = values.min(), values.max()
+    if views[0].kind is Kind.IMAGE:
+        _draw_images(column, [view.compared for view in views], "viridis", low, high)
+    else:
+        if views[0].kind is Kind.VECTOR:
+            below: dict = {"marker": "o", "markersize": 4, "linestyle": ""}
+            above: dict = {"marker": "x", "markersize": 4, "linestyle": ""}
         else:
-            marks = (
-                [{"marker": m, "ls": ""} for m in "ox"]
-                if view.kind == "vector"
-                else [{}, {"lw": 1}]
-            )
-            for line, name, colour, mark in zip(view[:2], names, colours, marks, strict=True):
-                axes.plot(line, color=colour, label=name, ms=4, **mark)
-    if views[0].kind != "image":
+            below = {}
+            above = {"linewidth": 1}
+        for axes, view in zip(column, views, strict=True):
+            axes.plot(view.baseline, color=baseline.colour, label=baseline.label, **below)
+            axes.plot(view.compared, color=compared.colour, label=compared.label, **above)
         column[0].legend(fontsize=8)
-        margin = 0.08 * (np.ptp(values) or 1)
-        column[0].set_ylim(values.min() - margin, values.max() + margin)
-    _finish(column, views, title)
+        margin = 0.08 * ((high - low) or 1)
+        _set_line_axes(column, views[0], low - margin, high + margin)
+    _set_titles(column, views, title)
 
 
-def _change_column(column: Any, views: list[_View], colour: str, title: str) -> None:
-    limit = max(np.abs(view.second - view.first).max() for view in views) or 1
-    for axes, view in zip(column, views, strict=True):
-        change = view.second - view.first
-        if view.kind == "image":
-            _image(axes, change, cmap="RdBu_r", vmin=-limit, vmax=limit)
-            continue
-        axes.axhline(0, color="0.8", lw=1)
-        if view.kind == "vector":
-            axes.bar(range(len(change)), change, color=colour, width=0.6)
-        else:
-            axes.plot(change, color=colour, lw=1)
-        axes.set_ylim(-1.05 * limit, 1.05 * limit)
-    _finish(column, views, title)
+def _draw_changes(column: list[Axes], views: list[View], colour: str, *, title: str) -> None:
+    """Draws the difference between the arrays of each view, on a scale that is centred on zero."""
+    changes = [view.change for view in views]
+    limit = np.abs(changes).max() or 1
+    if views[0].kind is Kind.IMAGE:
+        _draw_images(column, changes, "RdBu_r", -limit, limit)
+    else:
+        for axes, change in zip(column, changes, strict=True):
+            axes.axhline(0, color="0.8", linewidth=1)
+            if views[0].kind is Kind.VECTOR:
+                axes.bar(range(len(change)), change, color=colour, width=0.6)
+            else:
+                axes.plot(change, color=colour, linewidth=1)
+        _set_line_axes(column, views[0], -1.05 * limit, 1.05 * limit)
+    _set_titles(column, views, title)
 
 
-def _image(axes: Any, field: np.ndarray, **style: Any) -> None:
-    aspect = "equal" if max(field.shape) <= 3 * min(field.shape) else "auto"
-    axes.imshow(field.T, origin="lower", aspect=aspect, interpolation="nearest", **style)
-    axes.set(xticks=[], yticks=[])
-
-
-def _finish(column: Any, views: list[_View], title: str) -> None:
-    kind = views[0].kind
-    for axes, view in zip(column, views, strict=True):
-        axes.set_title(literal(view.note), loc="right", fontsize=7)
-        if kind != "image":
-            axes.sharey(column[0])
-        if kind == "vector":
-            size = len(view.first)
-            axes.set(xlim=(-1, size), xticks=range(0, size, -(-size // 6)) if size > 1 else [])
-    column[0].set_title(title, loc="left")
-    if kind == "image":
-        bar = column[0].figure.colorbar(
-            column[0].images[0], ax=list(column), location="bottom", pad=0.02, shrink=0.85
+def _draw_images(
+    column: list[Axes], fields: list[np.ndarray], colour_map: str, low: float, high: float
+) -> None:
+    """Draws one field in each panel, and their colour bar under the last."""
+    for axes, field in zip(column, fields, strict=True):
+        is_strip = max(field.shape) > 3 * min(field.shape)
+        axes.imshow(
+            field.T,
+            cmap=colour_map,
+            vmin=low,
+            vmax=high,
+            origin="lower",
+            aspect="auto" if is_strip else "equal",
+            interpolation="nearest",
         )
-        bar.formatter.set_powerlimits((-2, 3))
-    elif views[0].first.size > 1:
-        column[-1].set_xlabel("entry" if kind == "vector" else "point")
+        axes.set(xticks=[], yticks=[])
+    figure = column[-1].figure
+    frame = column[-1].get_position(original=True)
+    place = (frame.x0, frame.y0 - 0.1 * frame.height, frame.width, 0.05 * frame.height)
+    bar = figure.colorbar(column[0].images[0], cax=figure.add_axes(place), orientation="horizontal")
+    use_linear_ticks(bar.ax.xaxis, max_intervals=4)
+    bar.ax.tick_params(labelsize=_TICK_FONT_SIZE)
+
+
+def _set_line_axes(column: list[Axes], view: View, low: float, high: float) -> None:
+    """Gives a column of curves or vectors one scale. Only the last row labels its entries."""
+    size = len(view.baseline)
+    for axes in column:
+        axes.set_ylim(low, high)
+        axes.tick_params(labelsize=_TICK_FONT_SIZE, labelbottom=axes is column[-1])
+        use_linear_ticks(axes.yaxis)
+        if view.kind is Kind.VECTOR:
+            ticks = range(0, size, math.ceil(size / _MAX_ENTRY_TICKS)) if size > 1 else []
+            axes.set(xlim=(-1, size), xticks=ticks)
+        else:
+            use_linear_ticks(axes.xaxis, max_intervals=4)
+    if size > 1:
+        column[-1].set_xlabel("entry" if view.kind is Kind.VECTOR else "point")
+
+
+def _set_titles(column: list[Axes], views: list[View], title: str) -> None:
+    column[0].set_title(title, loc="left")
+    for axes, view in zip(column, views, strict=True):
+        if view.note:
+            axes.set_title(literal(view.note), loc="right", fontsize=7)

@@ -1,4 +1,4 @@
-"""One model's part of an audit: its results, the figures that sum them up, and those in words."""
+"""One model's part of an audit: its results, and the figures that sum them up."""
 
 import dataclasses
 import math
@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, Float, Int, PyTree
 
 from ..attacks.result import AttackResult
 from ..attacks.verify import Verification
+from ..core.batches import as_rows, sample_size
+from ..core.measures import floor_for, relative_error
 from ..core.status import Status, valid_mean
 from ..metrics.generalisation import GeneralisationError
 from ..metrics.local import JacobianError
@@ -19,6 +21,8 @@ from ..metrics.suites import SuiteError
 from ..metrics.sweep import BudgetSweep
 from ..training.history import Epoch
 
+Figures = dict[str, Any]  # `audit.json`, or a part of it.
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelAudit:
@@ -26,10 +30,10 @@ class ModelAudit:
 
     Attributes:
         clean: The error at the clean inputs.
-        sweep: The attacks, by budget.
+        sweep: The attacks, one for each radius.
         verification: The worst cases, solved again more accurately.
-        jacobian_error: At the inputs that were attacked.
-        spectral_norm: Likewise.
+        jacobian_error: The Jacobian-error norm, at the inputs that were attacked.
+        spectral_norm: The spectral norm of the error's Jacobian, at the same inputs.
         suites: The error on each shifted suite.
         training: The model's training history, if it came with one.
     """
@@ -44,143 +48,150 @@ class ModelAudit:
 
     @property
     def attack(self) -> AttackResult:
-        """The attack at the whole budget."""
+        """The attack at the constraint's whole radius."""
         return self.sweep.results[-1]
 
     @property
-    def relative(self) -> "Relative":
-        """How its errors are made relative."""
-        return Relative(self.clean.target_norm)
+    def floor(self) -> float:
+        """The smallest divisor of a relative error: a tenth of the clean targets' median norm."""
+        return floor_for(self.clean.target_norm)
+
+    def relative(
+        self, error: Float[ArrayLike, " *batch"], target_norm: Float[ArrayLike, " *batch"]
+    ) -> Float[np.ndarray, " *batch"]:
+        """Makes errors relative, as all the audit's figures are.
+
+        Args:
+            error: Norms of F - G.
+            target_norm: The norms to divide by. For an attack, the audit takes its
+                `clean_target_norm`, so that the relative error rises exactly as the absolute one.
+        """
+        return relative_errors(error, target_norm, self.floor)
 
 
-def _sizes(batch: PyTree) -> np.ndarray:
-    """The norm of each leaf of each sample."""
-    rows = [np.asarray(a, float).reshape(len(a), -1) for a in jax.tree.leaves(batch)]
-    return np.array([np.linalg.norm(row, axis=1) for row in rows])
+def relative_errors(
+    error: Float[ArrayLike, " *batch"], target_norm: Float[ArrayLike, " *batch"], floor: float
+) -> Float[np.ndarray, " *batch"]:
+    """`relative_error` on the host and in float64, as reports give it."""
+    return relative_error(np.asarray(error, float), np.asarray(target_norm, float), floor)
 
 
-class Relative:
-    """Errors over the norm of the clean input's target, or a tenth of the typical one if more.
+def worst_first(result: AttackResult, floor: float) -> Int[np.ndarray, " batch"]:
+    """The samples of an attack, from the largest relative error down. Failed ones come last."""
+    errors = relative_errors(result.error, result.clean_target_norm, floor)
+    return np.argsort(-np.where(result.ok, errors, -1), stable=True)
 
-    An attack then raises the relative error exactly as it raises the absolute one.
+
+def summarise(
+    found: ModelAudit, xs: PyTree, indices: Int[np.ndarray, " attacked"], *, discrete: bool
+) -> Figures:
+    """The figures of one model, as `audit.json` holds them.
+
+    Args:
+        found: The model's results.
+        xs: The clean inputs that were attacked.
+        indices: Their positions among all the audit's inputs.
+        discrete: Whether the constraint flips entries, and does not move them by degrees.
     """
-
-    def __init__(self, target_norms: Any):
-        sizes = np.asarray(target_norms)
-        self.floor = (
-            0.1 * float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0.0
-        )
-
-    def worst_first(self, result: AttackResult) -> np.ndarray:
-        """The samples of an attack by their relative error. Failed ones come last."""
-        errors = np.where(result.ok, self(result.error, result.clean_target_norm), -1)
-        return np.argsort(-errors, stable=True)
-
-    def __call__(self, error: Any, target_norm: Any) -> np.ndarray:
-        divisor = np.maximum(np.asarray(target_norm, float), self.floor)
-        return np.asarray(error, float) / np.where(divisor == 0, 1, divisor)
-
-
-def summarise(found: ModelAudit, xs: PyTree, rows: np.ndarray, discrete: bool) -> dict[str, Any]:
-    """The figures of one model, as `audit.json` holds them. `xs` are the attacked `rows`."""
-    relative, result = found.relative, found.attack
-
-    def spread(values: np.ndarray, status: Any) -> dict[str, Any]:
-        valid = values[np.asarray(status) == 0]
-        return {
-            "mean": valid_mean(values, status),
-            "worst": float(valid.max()) if valid.size else math.nan,
-            "count": len(values),
-            "failed": int(np.count_nonzero(status)),
-            "failures": Status.summarise(status),
-        }
-
-    at = lambda errors: spread(relative(errors.norm, errors.target_norm), errors.status)
-    attacked = relative(result.error, result.clean_target_norm)
-    change = jax.tree.map(np.subtract, result.inputs, xs)
-    if discrete:
-        shares = np.hstack([a.reshape(len(a), -1) != 0 for a in jax.tree.leaves(change)]).mean(
-            axis=1
-        )
-    else:  # Leaves may have different units, so take the one that moved most.
-        sizes = _sizes(xs)
-        shares = np.max(_sizes(change) / np.where(sizes == 0, np.inf, sizes), axis=0)
-    entries = sum(a[0].size for a in jax.tree.leaves(result.labels))
-    figures: dict[str, Any] = {
-        "clean": at(found.clean),
-        "attacked": spread(attacked, result.status)
-        | {
-            "mean_before": valid_mean(
-                relative(result.clean_error, result.clean_target_norm), result.status
-            ),
-            "worst_sample": int(rows[relative.worst_first(result)[0]]),
-            "mse": valid_mean(np.float64(result.error) ** 2 / entries, result.status),
-            "input_change": valid_mean(shares, result.status),
-            "gradient": str(result.gradient),
-        },
+    sweep = found.sweep
+    figures: Figures = {
+        "clean": _fixed_input_figures(found, found.clean),
+        "attacked": _attack_figures(found, xs, indices, discrete),
         "budgets": [
-            {"radius": radius, **spread(relative(r.error, r.clean_target_norm), r.status)}
-            for radius, r in zip(found.sweep.radii, found.sweep.results, strict=True)
+            {"radius": radius, **_attacked_error_figures(found, result)}
+            for radius, result in zip(sweep.radii, sweep.results, strict=True)
         ],
-        "suites": {},
+        "suites": {name: _suite_figures(found, suite) for name, suite in found.suites.items()},
     }
-    for suite, errors in found.suites.items():
-        sets = {name: at(error) for name, error in errors.sets.items()}
-        mean = float(np.mean([row["mean"] for row in sets.values()]))
-        figures["suites"][suite] = {"mean": mean, "failed": errors.num_failed, "sets": sets}
-    if np.count_nonzero(found.sweep.loss_increase > 0) > 1:
-        figures["power_law"] = dataclasses.asdict(found.sweep.fit)
-    if (check := found.verification) is not None:
-        own = relative(check.solver_error, result.clean_target_norm[np.asarray(check.indices)])
-        figures["solver_error"] = spread(own, check.status) | {"trusted": bool(check.trusted.all())}
-    for name in ("jacobian_error", "spectral_norm"):
-        if (metric := getattr(found, name)) is not None:
-            failed = np.isnan(metric.value)
-            figures[name] = {
-                "mean": valid_mean(metric.value, failed),
-                "exact": bool(metric.exact.all()),
-            }
+    if sweep.can_fit:
+        figures["power_law"] = dataclasses.asdict(sweep.fit)
+    if found.verification is not None:
+        figures["solver_error"] = _solver_figures(found, found.verification)
+    if found.jacobian_error is not None:
+        figures["jacobian_error"] = _metric_figures(found.jacobian_error)
+    if found.spectral_norm is not None:
+        figures["spectral_norm"] = _metric_figures(found.spectral_norm)
     return figures
 
 
-def percent(share: float | None) -> str:
-    """A share, to two digits."""
-    if share is None or not math.isfinite(share):
-        return "unknown"
-    if 0 < share < 1e-6:
-        return "under 0.0001%"
-    return (
-        f"{np.format_float_positional(100 * share, 2 + (share >= 1), fractional=False, trim='-')}%"
-    )
+def count_failed(figures: Figures) -> int:
+    """The clean, attacked and shifted samples that failed, from one model's figures."""
+    parts = [figures["clean"], figures["attacked"], *figures["suites"].values()]
+    return sum(part["failed"] for part in parts)
 
 
-def finding(name: str, figures: dict[str, Any], discrete: bool) -> str:
-    """The result in plain sentences."""
-    attacked, solver = figures["attacked"], figures.get("solver_error")
-    subject = "the error" if name == "model" else f"the error of {name}"
-    if attacked["failed"] == attacked["count"]:
-        return (
-            f"Every attack failed ({attacked['failures']}), so {subject} under attack is unknown. "
-            f"On the clean inputs it is {percent(figures['clean']['mean'])}."
-        )
-    change = percent(attacked["input_change"])
-    cause = f"Flipping {change} of the input" if discrete else f"A change of {change} in the input"
-    cause = cause if attacked["input_change"] else "A change within the budget"
-    before, after = percent(attacked["mean_before"]), percent(attacked["mean"])
-    effect = (
-        f"leaves {subject} at {after}"
-        if before == after
-        else f"raises {subject} from {before} to {after}"
-    )
-    text = f"{cause} {effect} on average, and to {percent(attacked['worst'])} at worst."
-    text = text.replace(", and to ", ", and at ") if before == after else text
-    if solver is not None and solver["failed"] < solver["count"]:
-        text += f" The solver's own error there is {percent(solver['worst'])}"
-        text += "." if solver["trusted"] else ", so part of that gap may be the solver's."
-    if (clean := figures["clean"])["failed"]:
-        text += f" {clean['failed']} of {clean['count']} clean inputs failed ({clean['failures']})."
-    if attacked["failed"]:
-        text += (
-            f" {attacked['failed']} of {attacked['count']} attacks failed ({attacked['failures']})."
-        )
-    return text
+def _error_figures(
+    errors: Float[np.ndarray, " batch"], status: Int[ArrayLike, " batch"]
+) -> Figures:
+    """The mean and the largest of the valid errors, and a count of the others."""
+    valid = errors[np.asarray(status) == Status.OK]
+    return {
+        "mean": valid_mean(errors, status),
+        "worst": float(valid.max()) if valid.size else math.nan,
+        "count": len(errors),
+        "failed": len(errors) - len(valid),
+        "failures": Status.summarise(status),
+    }
+
+
+def _fixed_input_figures(found: ModelAudit, errors: GeneralisationError) -> Figures:
+    return _error_figures(found.relative(errors.norm, errors.target_norm), errors.status)
+
+
+def _attacked_error_figures(found: ModelAudit, result: AttackResult) -> Figures:
+    return _error_figures(found.relative(result.error, result.clean_target_norm), result.status)
+
+
+def _attack_figures(
+    found: ModelAudit, xs: PyTree, indices: Int[np.ndarray, " attacked"], discrete: bool
+) -> Figures:
+    result = found.attack
+    before = found.relative(result.clean_error, result.clean_target_norm)
+    mse = np.asarray(result.error, float) ** 2 / sample_size(result.labels)
+    return {
+        **_attacked_error_figures(found, result),
+        "mean_before": valid_mean(before, result.status),
+        "worst_sample": int(indices[worst_first(result, found.floor)[0]]),
+        "mse": valid_mean(mse, result.status),
+        "input_change": valid_mean(_input_change(xs, result.inputs, discrete), result.status),
+        "gradient": str(result.gradient),
+    }
+
+
+def _input_change(clean: PyTree, attacked: PyTree, discrete: bool) -> Float[np.ndarray, " batch"]:
+    """The share of each input's entries that flipped, or the norm of its change over its own."""
+    change = jax.tree.map(np.subtract, attacked, clean)
+    if discrete:
+        return np.mean(as_rows(change) != 0, axis=1)
+    # Leaves may have different units, so take the one that moved most. One that is zero has no
+    # size to compare with, and counts as unmoved.
+    sizes = _leaf_norms(clean)
+    return np.max(_leaf_norms(change) / np.where(sizes == 0, np.inf, sizes), axis=0)
+
+
+def _leaf_norms(batch: PyTree) -> Float[np.ndarray, "leaves batch"]:
+    return np.array([np.linalg.norm(as_rows(leaf), axis=1) for leaf in jax.tree.leaves(batch)])
+
+
+def _suite_figures(found: ModelAudit, suite: SuiteError) -> Figures:
+    sets = {name: _fixed_input_figures(found, errors) for name, errors in suite.sets.items()}
+    return {
+        "mean": float(np.mean([figures["mean"] for figures in sets.values()])),
+        "failed": suite.num_failed,
+        "sets": sets,
+    }
+
+
+def _solver_figures(found: ModelAudit, verification: Verification) -> Figures:
+    target_norm = found.attack.clean_target_norm[np.asarray(verification.indices)]
+    errors = found.relative(verification.solver_error, target_norm)
+    return {
+        **_error_figures(errors, verification.status),
+        "trusted": bool(verification.trusted.all()),
+    }
+
+
+def _metric_figures(metric: JacobianError | OperatorNorm) -> Figures:
+    # An iteration that did not converge has a failing status, but its value is a lower bound.
+    failed = np.isnan(metric.value)
+    return {"mean": valid_mean(metric.value, failed), "exact": bool(metric.exact.all())}

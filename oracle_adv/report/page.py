@@ -1,112 +1,168 @@
 """An audit as one HTML page, with its pictures inside it."""
 
 import base64
-import io
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from jaxtyping import ArrayLike, Int, PyTree
 
-from ..core import trees
+from ..attacks.result import AttackResult
 from .cases import plot_worst_cases
 from .curves import plot_attack_progress, plot_budget, plot_metrics, plot_spectra, plot_training
-from .findings import percent
-from .plotting import Figure
-from .tables import notes, summary_rows
+from .findings import Figures, ModelAudit
+from .plotting import Figure, as_png
+from .tables import summary_rows
+from .views import MAX_CHANNELS
+from .wording import notes, percent
 
-if TYPE_CHECKING:
-    from ..auditing.result import Audit
-
-_DPI = 130
+_CSS_PIXELS_PER_INCH = 96
+_MIN_SPECTRUM_POINTS = 16  # A shorter last axis is more likely a list of parameters than a grid.
 
 
-class _Picture(NamedTuple):
+class Picture(NamedTuple):
+    """One figure of the page, with its heading and the text under that."""
+
     title: str
     caption: str
     figure: Figure
 
     @property
     def width(self) -> int:
-        return round(96 * self.figure.get_figwidth())
+        """Its width on the page, in CSS pixels."""
+        return round(_CSS_PIXELS_PER_INCH * self.figure.get_figwidth())
 
     @property
     def source(self) -> str:
+        """The picture as a URL that holds its PNG file."""
         return f"data:image/png;base64,{base64.b64encode(as_png(self.figure)).decode()}"
 
 
-def as_png(figure: Figure) -> bytes:
-    """A figure as the bytes of a PNG file."""
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=_DPI)
-    return content.getvalue()
-
-
-def render(audit: "Audit", *, standalone: bool) -> str:
-    """The whole page, or the part of it that goes into a notebook."""
+def render_page(figures: Figures, pictures: list[Picture], *, standalone: bool) -> str:
+    """The HTML of a whole page if `standalone`, and otherwise the part for a notebook."""
     import jinja2
 
-    loader = jinja2.PackageLoader("oracle_adv.report", "templates")
     environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("oracle_adv.report", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters["percent"] = percent
     return environment.get_template("audit.html").render(
         standalone=standalone,
-        figures=audit.figures,
-        rows=list(summary_rows(audit.figures)),
-        notes=list(notes(audit.figures)),
-        pictures=list(_pictures(audit)),
+        figures=figures,
+        rows=summary_rows(figures),
+        notes=notes(figures),
+        pictures=pictures,
     )
 
 
-def _pictures(audit: "Audit") -> Iterator[_Picture]:
-    models, xs = audit.models, trees.take(audit.inputs, audit.attacked)
+def make_pictures(
+    models: Mapping[str, ModelAudit],
+    xs: PyTree[np.ndarray],
+    *,
+    indices: Int[np.ndarray, " attacked"],
+    num_dims: int | None,
+) -> list[Picture]:
+    """Every picture that the results allow, in the order of the page.
+
+    Args:
+        models: Each model's results, by name.
+        xs: The clean inputs that were attacked.
+        indices: Their positions among all the audit's inputs.
+        num_dims: How many of an input's last axes form the oracle's grid, if it has one.
+    """
     attacks = {name: found.attack for name, found in models.items()}
+    pictures = []
     if any(result.ok.any() for result in attacks.values()):
-        yield _Picture(
-            "The worst cases",
-            "Each column has one scale.",
-            plot_worst_cases(xs, attacks, count=1 + (len(models) < 3), indices=audit.attacked),
-        )
-        yield _Picture(
-            "Error against budget",
-            "From here on, errors are 2-norms in the output's units. "
-            "The fitted exponent is 1 where the clean error merely grows, and 2 or more where the "
-            "attack finds errors of a new kind.",
-            plot_budget({name: found.sweep for name, found in models.items()}),
-        )
-        yield _Picture(
-            "Attack progress",
-            "The mean, and the middle 80% of the samples. A curve that still climbs at its end "
-            "asks for more steps.",
-            plot_attack_progress(attacks),
-        )
-        field = lambda batch: max(jax.tree.leaves(batch), key=lambda leaf: leaf.size)
-        shape, grid = field(xs).shape[1:], audit.oracle.grid
-        moved = any((field(result.inputs) != field(xs)).any() for result in attacks.values())
-        if moved and shape and shape[-1] >= 16:
-            num_dims = grid.num_dims if grid else sum(size > 4 for size in shape[-3:])
-            yield _Picture(
-                "The perturbation's spectrum",
-                "Power in modes that the inputs lack shows faults that the data could not reveal.",
-                plot_spectra(xs, attacks, num_dims=num_dims),
-            )
-        titles = {"jacobian_error": "Jacobian-error norm", "spectral_norm": "spectral norm"}
-        metrics = {
-            title: {name: getattr(found, field).value for name, found in models.items()}
-            for field, title in titles.items()
-            if all(getattr(found, field) is not None for found in models.values())
-        }
-        if metrics:
-            yield _Picture(
-                "Local metrics against attack gain",
-                "One point for each sample. A metric that tracks the gain can stand in for an "
-                "attack on new inputs.",
-                plot_metrics(attacks, metrics),
-            )
-    if histories := {name: found.training for name, found in models.items() if found.training}:
-        yield _Picture(
-            "Training",
-            "Each run's loss is on its own pairs, and attacked pairs are harder than clean ones.",
-            plot_training(histories),
-        )
+        pictures = [
+            Picture(
+                title="The worst cases",
+                caption="Each column has one scale.",
+                figure=worst_cases_figure(models, xs, indices, count=2 if len(models) < 3 else 1),
+            ),
+            Picture(
+                title="Error against budget",
+                caption="From here on, errors are 2-norms in the output's units. The fitted "
+                "exponent is 1 where the clean error merely grows, and 2 or more where the attack "
+                "finds errors of a new kind.",
+                figure=plot_budget({name: found.sweep for name, found in models.items()}),
+            ),
+            Picture(
+                title="Attack progress",
+                caption="The mean, and the middle 80% of the samples. A curve that still rises at "
+                "its end asks for more steps.",
+                figure=plot_attack_progress(attacks),
+            ),
+            _spectrum_picture(xs, attacks, num_dims),
+            _metrics_picture(models, attacks),
+        ]
+    return [picture for picture in (*pictures, _training_picture(models)) if picture is not None]
+
+
+def worst_cases_figure(
+    models: Mapping[str, ModelAudit],
+    xs: PyTree[np.ndarray],
+    indices: Int[np.ndarray, " attacked"],
+    *,
+    count: int,
+) -> Figure:
+    """Each model's worst cases, ranked and labelled by the audit's own relative error."""
+    attacks = {name: found.attack for name, found in models.items()}
+    # The floor depends on the targets alone, so it is the same for all models.
+    floor = next(iter(models.values())).floor
+    return plot_worst_cases(xs, attacks, count=count, indices=indices, floor=floor)
+
+
+def _spectrum_picture(
+    xs: PyTree[np.ndarray], attacks: Mapping[str, AttackResult], num_dims: int | None
+) -> Picture | None:
+    """`None` unless the inputs' largest leaf looks like a field, and an attack has moved it."""
+    fields = _largest_leaf(xs)
+    shape = fields.shape[1:]
+    moved = any((_largest_leaf(result.inputs) != fields).any() for result in attacks.values())
+    if not moved or not shape or shape[-1] < _MIN_SPECTRUM_POINTS:
+        return None
+    if num_dims is None:
+        num_dims = len([size for size in shape[-3:] if size > MAX_CHANNELS])
+    return Picture(
+        title="The perturbation's spectrum",
+        caption="Power in modes that the inputs lack shows faults that the data could not reveal.",
+        figure=plot_spectra(xs, attacks, num_dims=num_dims),
+    )
+
+
+def _largest_leaf(batch: PyTree[np.ndarray]) -> np.ndarray:
+    return max(jax.tree.leaves(batch), key=np.size)
+
+
+def _metrics_picture(
+    models: Mapping[str, ModelAudit], attacks: Mapping[str, AttackResult]
+) -> Picture | None:
+    metrics: dict[str, dict[str, ArrayLike]] = {}
+    for name, found in models.items():
+        if found.jacobian_error is not None:
+            metrics.setdefault("Jacobian-error norm", {})[name] = found.jacobian_error.value
+        if found.spectral_norm is not None:
+            metrics.setdefault("spectral norm", {})[name] = found.spectral_norm.value
+    if not metrics:
+        return None
+    return Picture(
+        title="Local metrics against attack gain",
+        caption="One point for each sample. A metric that tracks the gain can stand in for an "
+        "attack on new inputs.",
+        figure=plot_metrics(attacks, metrics),
+    )
+
+
+def _training_picture(models: Mapping[str, ModelAudit]) -> Picture | None:
+    histories = {name: found.training for name, found in models.items() if found.training}
+    if not histories:
+        return None
+    return Picture(
+        title="Training",
+        caption="Each run's loss is on its own pairs, and attacked pairs are harder than clean "
+        "ones.",
+        figure=plot_training(histories),
+    )

@@ -1,60 +1,57 @@
-"""An audit's figures as rows of text, for the terminal and the page alike."""
+"""An audit's figures as a table, for the terminal and the page alike."""
 
-from collections.abc import Iterator
-from typing import Any
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
 
-from .findings import percent
-
-Figures = dict[str, Any]
-
-
-def _metric(metric: Figures) -> str:
-    return f"{'' if metric['exact'] else '≥ '}{metric['mean']:.3g}"
+from .findings import Figures, count_failed
+from .wording import notes, percent
 
 
-def summary_rows(figures: Figures) -> Iterator[list[str]]:
-    """A title, and then one cell for each model."""
-    models = list(figures["models"].values())
-    first = models[0]
-    row = lambda title, cell: [title, *(cell(model) for model in models)]
-    for part in ("clean", "attacked"):
-        title = f"{part.capitalize()} error"
-        yield row(
-            f"{title}, mean of {first[part]['count']}", lambda m, p=part: percent(m[p]["mean"])
-        )
-        yield row(f"{title}, worst", lambda m, p=part: percent(m[p]["worst"]))
-    yield row("Attacked mean squared error", lambda m: f"{m['attacked']['mse']:.3g}")
-    for suite, found in first["suites"].items():
-        title = f"Shifted error, mean of {len(found['sets'])} sets: {suite}"
-        yield row(title, lambda m, s=suite: percent(m["suites"][s]["mean"]))
-    if "solver_error" in first:
-        yield row(
-            "Solver's own error at the worst cases", lambda m: percent(m["solver_error"]["worst"])
-        )
-    for name, title in (
-        ("jacobian_error", "Jacobian-error norm"),
-        ("spectral_norm", "Spectral norm"),
-    ):
-        if name in first:
-            yield row(f"{title}, mean", lambda m, name=name: _metric(m[name]))
-    parts = lambda model: [model["clean"], model["attacked"], *model["suites"].values()]
-    yield row("Failed samples", lambda m: str(sum(part["failed"] for part in parts(m))))
+def summary_rows(figures: Figures) -> list[list[str]]:
+    """The rows of the summary. Each holds a title, and then one cell for each model."""
+    columns = [_summary_column(model) for model in figures["models"].values()]
+    # All models go through the same stages, so their columns have the same titles.
+    return [[title, *(column[title] for column in columns)] for title in columns[0]]
 
 
-def notes(figures: Figures) -> Iterator[str]:
-    """What a reader must know to take the figures rightly."""
-    yield "An attack gives a lower bound: the true worst case may be larger."
-    for name, model in figures["models"].items():
-        for part in ("clean", "attacked"):
-            if failed := model[part]["failed"]:
-                yield (
-                    f"{name}: {failed} of {model[part]['count']} {part} samples failed "
-                    f"({model[part]['failures']}), and are left out of the figures."
-                )
-    models = figures["models"].values()
-    if kinds := sorted({model["attacked"]["gradient"] for model in models} - {"exact"}):
-        yield f"The search had {' and '.join(kinds)} gradients. Exact ones may find more."
-    if not any("solver_error" in model for model in models):
-        yield "The solver's own error was not measured. That takes a more accurate `reference`."
-    if figures["skipped"]:
-        yield f"Left out to keep within the limit: {'; '.join(figures['skipped'])}."
+def terminal_report(figures: Figures) -> Group:
+    """The findings, the summary and the notes, for Rich to print.
+
+    Every string is wrapped in `Text`, so that brackets in a user's names are not read as markup.
+    """
+    table = Table()
+    table.add_column()
+    for name in figures["models"]:
+        table.add_column(Text(name), justify="right", overflow="fold")
+    for row in summary_rows(figures):
+        table.add_row(*map(Text, row))
+    return Group(*map(Text, figures["findings"]), table, *map(Text, notes(figures)))
+
+
+def _summary_column(model: Figures) -> dict[str, str]:
+    """One model's cells, by the title of their row."""
+    clean = model["clean"]
+    attacked = model["attacked"]
+    cells = {
+        f"Clean error, mean of {clean['count']}": percent(clean["mean"]),
+        "Clean error, worst": percent(clean["worst"]),
+        f"Attacked error, mean of {attacked['count']}": percent(attacked["mean"]),
+        "Attacked error, worst": percent(attacked["worst"]),
+        "Attacked mean squared error": f"{attacked['mse']:.3g}",
+    }
+    for name, suite in model["suites"].items():
+        cells[f"Shifted error, mean of {len(suite['sets'])} sets: {name}"] = percent(suite["mean"])
+    if "solver_error" in model:
+        cells["Solver's own error at the worst cases"] = percent(model["solver_error"]["worst"])
+    if "jacobian_error" in model:
+        cells["Jacobian-error norm, mean"] = _metric_cell(model["jacobian_error"])
+    if "spectral_norm" in model:
+        cells["Spectral norm, mean"] = _metric_cell(model["spectral_norm"])
+    cells["Failed samples"] = str(count_failed(model))
+    return cells
+
+
+def _metric_cell(metric: Figures) -> str:
+    value = f"{metric['mean']:.3g}"
+    return value if metric["exact"] else f"≥ {value}"

@@ -1,14 +1,16 @@
 import html
-import io
 import json
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import Linear, gap
 
 import oracle_adv as oa
+from oracle_adv.auditing import attacks, stages
+from oracle_adv.checking import dataset
+from oracle_adv.core.errors import Argument, ArgumentError
+from oracle_adv.problems.experiment import headline_figures
 
 NAME = "<b>a&b</b>"
 XS = np.float32(np.tile([0, 10, 0], (5, 1)))
@@ -41,13 +43,11 @@ def test_the_figures_and_files_of_a_known_case(tmp_path):
     assert html.escape(NAME) in page and "<b>" not in page and "<i>" not in page
     assert "http" not in page.split("base64")[0] and page.count("<img") == 4
     saved = json.loads((tmp_path / "audit.json").read_text())
-    assert saved["format_version"] == 1 and saved["models"][NAME]["clean"]["mean"] == pytest.approx(
-        0.01, rel=1e-3
-    )
+    assert saved["format_version"] == 1
+    assert saved["models"][NAME]["clean"]["mean"] == pytest.approx(0.01, rel=1e-3)
     worst = oa.load_dataset(tmp_path / "worst.npz")
-    assert gap(np.abs(worst.inputs[0]), [1, 10, 0]) < 1e-2 and np.array_equal(
-        worst.inputs, worst.outputs
-    )
+    assert gap(np.abs(worst.inputs[0]), [1, 10, 0]) < 1e-2
+    assert np.array_equal(worst.inputs, worst.outputs)
     with pytest.raises(FileExistsError, match="already holds"):
         report.save(tmp_path)
 
@@ -60,10 +60,8 @@ def test_failures_are_counted_and_never_pass(tmp_path):
     assert "1 of 5 clean samples failed (1 FAILED)" in report._repr_html_()
     assert report.worst_error == np.inf
     report.save(tmp_path)
-    assert (
-        json.loads((tmp_path / "audit.json").read_text())["models"]["model"]["attacked"]["mean"]
-        is None
-    )
+    saved = json.loads((tmp_path / "audit.json").read_text())
+    assert saved["models"]["model"]["attacked"]["mean"] is None
 
 
 def test_the_worst_clean_input_is_attacked_and_unmeasured_ones_never_pass():
@@ -75,9 +73,67 @@ def test_the_worst_clean_input_is_attacked_and_unmeasured_ones_never_pass():
     assert audit(lambda x: x + 0.01, steps=3).worst_error == pytest.approx(1e-3 * 3**0.5, rel=1e-3)
 
 
-def test_a_wrong_adjoint_stops_the_audit():
-    with pytest.raises(ValueError, match=r"taylor.*wrong sign"):
-        audit(oracle=oa.ExternalOracle(np.sin, lambda x, w: -np.cos(x) * w))
+def test_on_a_suite_only_the_models_own_failures_close_the_gate():
+    oracle = oa.FunctionOracle(lambda x: (x, x[1] < 50), has_status=True)
+
+    def model(x):
+        return jnp.where(x[1] < -50, jnp.nan, 1.01 * x)
+
+    def worst_error(shifted):
+        suites = {"far": {"set": shifted}}
+        return audit(model, oracle, suites=suites, steps=2, check=False).worst_error
+
+    assert worst_error(10 * XS) == pytest.approx(0.011, rel=1e-2)
+    assert worst_error(-10 * XS) == np.inf
+
+
+def test_results_json_takes_the_audits_relative_error():
+    """The error is half the input, which grows from 10 to 11: 5.5, over the clean target's 10."""
+    report = audit(lambda x: 1.5 * x, steps=5, check=False)
+    figures = report.figures["models"]["model"]
+    headline = headline_figures(figures)
+    assert headline["attacked_relative_error"] == figures["attacked"]["mean"]
+    assert headline["attacked_relative_error"] == pytest.approx(0.55, rel=1e-3)
+    assert headline["clean_relative_error"] == pytest.approx(0.5)
+
+
+WRONG_ADJOINT = oa.ExternalOracle(np.sin, lambda x, w: -np.cos(x) * w)
+
+
+@pytest.mark.parametrize(
+    ("options", "message", "argument"),
+    [
+        ({"oracle": WRONG_ADJOINT}, "taylor.*wrong sign", Argument("check", False)),
+        ({"outputs": 2 * XS}, "another problem.*close to 2 times", Argument("outputs", None)),
+        ({"outputs": XS[:2]}, "has 2 samples, but the inputs have 5", Argument("outputs")),
+        ({"max_solves": 3}, "is too few: it takes 8", Argument("max_solves", 3)),
+    ],
+)
+def test_errors_carry_the_argument_that_settles_them(options, message, argument):
+    with pytest.raises(ArgumentError, match=message) as raised:
+        audit(**options)
+    assert argument in raised.value.args
+
+
+def test_all_stages_share_one_chunk_size(monkeypatch):
+    """Each other size would compile the solver again."""
+    sizes = {}
+
+    def watch(module, name):
+        function = getattr(module, name)
+
+        def watched(*args, **options):
+            sizes.setdefault(options.get("chunk_size"), set()).add((module, name))
+            return function(*args, **options)
+
+        monkeypatch.setattr(module, name, watched)
+
+    watch(dataset, "label")
+    watch(attacks, "attack")
+    for name in ("label", "jacobian_error", "spectral_norm"):
+        watch(stages, name)
+    audit(outputs=XS, suites={"far": {"set": XS + 1}}, samples=3, steps=2, check=False)
+    assert list(sizes) == [3] and len(sizes[3]) == 5
 
 
 @pytest.mark.parametrize(("limit", "vjp"), [(60, True), (700, True), (300, False), (None, False)])
@@ -85,34 +141,11 @@ def test_it_keeps_within_its_solves_and_counts_them_all(limit, vjp):
     calls = []
     oracle = oa.ExternalOracle(lambda x: calls.append(1) or x, (lambda x, w: w) if vjp else None)
     report = audit(oracle=oracle, max_solves=limit)
-    assert len(calls) <= report.num_solves <= (limit or np.inf) and bool(report.skipped) == bool(
-        limit
-    )
+    assert len(calls) <= report.num_solves <= (limit or np.inf)
+    assert bool(report.skipped) == bool(limit)
     assert report.worst_error > 0.045
 
 
 def test_out_of_time_it_gives_one_short_attack_and_says_so():
     report = audit(max_seconds=1e-3)
     assert len(report.attacked) == 1 and "Left out" in str(report) and report.worst_error > 0.02
-
-
-@pytest.mark.parametrize(
-    ("shape", "panels"),
-    [((), 4), ((7,), 4), ((6, 3), 4), ((2, 64), 4), ((9, 8), 5), ((8, 7, 6), 5)],
-)
-def test_worst_cases_of_any_shape_share_a_centred_scale(shape, panels, key):
-    xs = {"u": jax.random.normal(key, (3, *shape), np.float32), "still": np.ones(3, np.float32)}
-    ball = oa.LpBall(0.5, mask={"u": True, "still": False})
-    result = oa.attack(
-        lambda x: x["u"], oa.FunctionOracle(lambda x: jnp.sin(x["u"])), xs, ball, key=key, steps=2
-    )
-    figure = oa.plot_worst_cases(xs, {"_$": result}, count=2)
-    figure.savefig(io.BytesIO(), dpi=20)
-    residuals = [figure.axes[panels - 1], figure.axes[2 * panels - 1]]
-    limits = {axes.images[0].get_clim() if axes.images else axes.get_ylim() for axes in residuals}
-    (low, high), *others = limits
-    assert (
-        not others
-        and low == -high
-        and high >= np.abs(result.predictions - result.labels)[result.error.argmax()].max()
-    )

@@ -1,0 +1,123 @@
+"""What every stage of an audit is given: the models, the oracle, the inputs and the chunk size."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, PyTree
+
+from ..constraints.protocol import AbstractConstraint, sample_radii
+from ..core import trees
+from ..core.batches import as_batch, batch_size
+from ..core.keys import sample_keys
+from ..execution.chunks import default_chunk_size
+from ..execution.cores import count_workers
+from ..execution.devices import Devices, as_mesh, count
+from ..oracles.error_operator import ErrorOperator
+from ..oracles.protocol import AbstractOracle
+
+Indices = Int[np.ndarray, " samples"]
+
+_MAX_CPU_CHUNK = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The checked arguments of an audit. No stage changes them.
+
+    Attributes:
+        models: The models, by name.
+        has_vjp: For each model, whether both it and the oracle have a VJP.
+        oracle: The solver.
+        xs: The clean inputs, as NumPy arrays.
+        constraint: How far each input may move.
+        radii: The constraint's radius at each input.
+        keys: One key for each input.
+        output_scale: Divides F - G.
+        devices: To share the samples between.
+        chunk_size: The samples that one core or device takes at once. All stages use this one
+            size, even for a smaller batch, since each new size would compile the solver again.
+    """
+
+    models: Mapping[str, Callable]
+    has_vjp: Mapping[str, bool]
+    oracle: AbstractOracle
+    xs: PyTree[np.ndarray]
+    constraint: AbstractConstraint
+    radii: Float[np.ndarray, " batch"]
+    keys: Key[Array, " batch"]
+    output_scale: PyTree
+    devices: Devices
+    chunk_size: int
+
+    @property
+    def num_inputs(self) -> int:
+        """The number of clean inputs."""
+        return len(self.radii)
+
+    def inputs_at(self, indices: Indices | int) -> PyTree[np.ndarray]:
+        """Some of the clean inputs."""
+        return trees.take(self.xs, indices)
+
+    def keys_at(self, indices: Indices | int) -> PRNGKeyArray:
+        """The keys of some inputs. NumPy picks them, since indexing in JAX would compile."""
+        bits = np.asarray(jax.random.key_data(self.keys))[indices]
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(self.keys))
+
+    def samples_at_once(self, *, timed: bool) -> int:
+        """How many samples to hand to one call of `attack`.
+
+        The clock can be read only between calls. Cores may have to take their chunks in turn, so
+        a call that is `timed` gets one chunk for each device, and not one for each core.
+        """
+        mesh = as_mesh(self.devices)
+        if timed or mesh is not None:
+            return self.chunk_size * count(mesh)
+        return self.chunk_size * count_workers()
+
+
+def make_setup(
+    models: Mapping[str, Callable],
+    oracle: AbstractOracle,
+    xs: PyTree,
+    constraint: AbstractConstraint,
+    *,
+    key: PRNGKeyArray,
+    samples: int,
+    output_scale: PyTree,
+    devices: Devices,
+) -> Setup:
+    """Checks an audit's arguments against each other, and chooses its chunk size."""
+    xs = as_batch(xs, "xs")
+    operators = {name: ErrorOperator(model, oracle) for name, model in models.items()}
+    radii = np.asarray(sample_radii(constraint, xs))
+    keys = sample_keys(key, batch_size(xs, "xs"))
+    xs = jax.device_get(xs)
+    return Setup(
+        models=models,
+        has_vjp={name: operator.has_vjp for name, operator in operators.items()},
+        oracle=oracle,
+        xs=xs,
+        constraint=constraint,
+        radii=radii,
+        keys=keys,
+        output_scale=output_scale,
+        devices=devices,
+        chunk_size=_choose_chunk_size(oracle, list(operators.values()), xs, samples),
+    )
+
+
+def show_inputs(oracle: AbstractOracle, xs: PyTree[np.ndarray]) -> int:
+    """Shows the oracle the whole batch, and returns the fewest samples that it wants at once."""
+    return oracle.prepare(xs)
+
+
+def _choose_chunk_size(
+    oracle: AbstractOracle, operators: list[ErrorOperator], xs: PyTree[np.ndarray], samples: int
+) -> int:
+    """A chunk that suits the attacks, which are most of the work."""
+    most_attacked = min(samples, batch_size(xs, "xs"))
+    chunk_size = min(default_chunk_size(xs, operators), most_attacked)
+    chunk_size = max(chunk_size, show_inputs(oracle, xs))
+    return min(chunk_size, _MAX_CPU_CHUNK) if jax.default_backend() == "cpu" else chunk_size
