@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 from ..attacks.gradients import GradientKind
 from ..attacks.verify import Verification, verify
 from ..checking.dataset import DatasetCheck, check_dataset, raise_on_mismatch
-from ..checking.oracle import OracleCheck, check_oracle
+from ..checking.oracle import OracleCheck, run_checks
 from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.batches import batch_size
@@ -105,8 +105,12 @@ def check_derivatives(setup: Setup, limits: Limits, index: int) -> OracleCheck |
     x = setup.inputs_at(index)
     if not limits.start_stage(stage, _CHECK_SOLVES_PER_LEAF * len(jax.tree.leaves(x))):
         return None
-    result = check_oracle(
-        setup.oracle, x, key=setup.keys_at(0), tolerance=_CHECK_TOLERANCE, quiet=True
+    result = run_checks(
+        setup.oracle,
+        x,
+        key=setup.keys_at(0),
+        tolerance=_CHECK_TOLERANCE,
+        chunk_size=setup.chunk_size,
     )
     limits.record(stage, result.num_solves)
     if not result.ok:

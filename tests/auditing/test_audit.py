@@ -130,10 +130,10 @@ def test_all_stages_share_one_chunk_size(monkeypatch):
 
     watch(dataset, "label")
     watch(attacks, "attack")
-    for name in ("label", "jacobian_error", "spectral_norm"):
+    for name in ("label", "run_checks", "jacobian_error", "spectral_norm"):
         watch(stages, name)
-    audit(outputs=XS, suites={"far": {"set": XS + 1}}, samples=3, steps=2, check=False)
-    assert list(sizes) == [3] and len(sizes[3]) == 5
+    audit(outputs=XS, suites={"far": {"set": XS + 1}}, samples=3, steps=2)
+    assert list(sizes) == [3] and len(sizes[3]) == 6
 
 
 @pytest.mark.parametrize(("limit", "vjp"), [(60, True), (700, True), (300, False), (None, False)])
