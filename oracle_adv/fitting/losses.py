@@ -1,31 +1,37 @@
-"""Training losses. Any function `loss(prediction, target)` of one sample serves."""
+"""Training losses. Any function `loss(prediction, target)` of one sample can take their place."""
+
+from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..core import trees
-from ..core.norms import norm, relative
+from ..core.measures import relative_error
+from ..core.norms import norm
 from ..oracles.error_operator import residual
+
+Loss = Callable[[PyTree[Array], PyTree[Array]], Float[Array, ""]]
 
 
 class RelativeLoss(eqx.Module):
-    """||prediction - target|| / max(||target||, floor). For a divisor of zero, the plain norm.
+    """The relative error of one sample: ||prediction - target|| / max(||target||, floor).
+
+    If that divisor is zero, the loss is ||prediction - target|| itself.
 
     Attributes:
-        floor: Keeps targets near zero from drowning out the others.
+        floor: The smallest divisor, which keeps targets near zero from drowning out the others.
+            The default is 0. The loss that `train` chooses has a tenth of the median target's norm.
     """
 
     floor: Float[Array, ""] = eqx.field(default=0.0, converter=trees.parameter)
 
     def __call__(self, prediction: PyTree[Array], target: PyTree[Array]) -> Float[Array, ""]:
-        size = norm(target)
-        size = jnp.maximum(size, jnp.asarray(self.floor).astype(size.dtype))
-        return relative(norm(residual(prediction, target)), size)
+        return relative_error(norm(residual(prediction, target)), norm(target), self.floor)
 
 
 class SquaredLoss(eqx.Module):
-    """The mean of the squared entries of prediction - target."""
+    """The mean squared error of one sample, over all the entries of its target."""
 
     def __call__(self, prediction: PyTree[Array], target: PyTree[Array]) -> Float[Array, ""]:
         return jnp.mean(trees.flatten(residual(prediction, target)) ** 2)

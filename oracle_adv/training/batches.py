@@ -1,9 +1,7 @@
 """Attacked pairs for a training loop in another framework."""
 
-import warnings
 from collections.abc import Callable, Iterator
 
-import jax
 import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
@@ -11,12 +9,17 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.arguments import check_count, check_type
-from ..core.keys import as_key
 from ..oracles.error_operator import ErrorOperator
 from ..oracles.protocol import AbstractOracle
+from .arguments import as_single_key, choose_source
 from .pool import Pool
-from .sources import AbstractSource, Reuse
-from .step import StepReport, Trainer, draw_pairs
+from .samples import Samples
+from .sources import AbstractSource
+from .step import Trainer, draw_pairs
+
+Batch = tuple[PyTree[np.ndarray], PyTree[np.ndarray]]
+
+_NO_OPTIMISER = optax.identity()  # One object for all calls, so that they share compiled code.
 
 
 def attacked_batches(
@@ -29,55 +32,50 @@ def attacked_batches(
     epochs: int = 1,
     batch_size: int = 16,
     source: AbstractSource | None = None,
-) -> Iterator[tuple[PyTree[np.ndarray], PyTree[np.ndarray]]]:
-    """Yields NumPy batches of attacked inputs and their oracle labels, for your own loop.
+) -> Iterator[Batch]:
+    """Yields `(inputs, labels)` for your own loop: NumPy batches of attacked, labelled inputs.
 
     Each batch is drawn when you ask for it, against the model as it is then. So it suits models
-    that are updated in place: a `TorchModel`, or a Flax NNX module. Failed samples are left out.
+    that are updated in place: a `TorchModel`, or a Flax NNX module. Failed samples are left out
+    with a warning, and it is an error if a whole epoch fails.
 
     Args:
         model: Any callable on one sample.
         oracle: The solver.
         xs: Clean inputs, with the batch on the leading axis.
         constraint: How far inputs may move.
-        key: For the order of the samples and for the source.
-        epochs: Passes over `xs`. Ask for all of them in one call: the default source starts from
-            the clean inputs, and builds its attack up from one epoch to the next.
-        batch_size: The most pairs in each batch.
-        source: As in [`train`][oracle_adv.train].
+        key: One random key, for the order of the samples and for the source.
+        epochs: The passes over `xs`; by default 1. Ask for all of them in one call: the default
+            source starts from the clean inputs, and builds its attack up from epoch to epoch.
+        batch_size: The most pairs in each batch. The default is 16.
+        source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
     """
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)
-    source = Reuse() if source is None else source
-    check_type("source", source, AbstractSource, "Attacked()")
-    key, pool = as_key(key), Pool(oracle, xs, constraint)
-    ErrorOperator(model, oracle).prepare(pool.inputs)
-    trainer, width = Trainer(_NO_OPTIMISER, oracle, constraint, source), min(batch_size, pool.size)
-    if source.keeps_label:
-        pool.label(pool.size)
-    pool.start(trainer, replay=0)
-
-    def batches() -> Iterator[tuple[PyTree, PyTree]]:
-        warned = False
-        for epoch in range(1, epochs + 1):
-            epoch_key = jax.random.fold_in(key, epoch)
-            order = pool.order(epoch_key)
-            for rows in np.split(order, range(width, pool.size, width)):
-                draw = draw_pairs(trainer, model, pool.batch(rows, width, epoch_key))  # pyright: ignore
-                report = pool.record(rows, StepReport(np.zeros(width), draw.pair.status, draw))  # pyright: ignore
-                assert report.draw is not None
-                if (pair := report.draw.pair).ok.any():
-                    yield trees.take((pair.model_inputs, pair.labels), pair.ok)
-            failed = pool.state["status"] != 0
-            if failed.all():
-                raise RuntimeError(f"No pairs in epoch {epoch}: {pool.describe_failures(order)}")
-            if failed.any() and not warned:
-                warnings.warn(
-                    f"Left out of epoch {epoch}: {pool.describe_failures(order)}", stacklevel=2
-                )
-                warned = True
-
-    return batches()
+    check_type("constraint", constraint, AbstractConstraint, "LpBall(0.5)")
+    source = choose_source(source)
+    key = as_single_key(key)
+    samples = Samples.checked(xs, constraint)
+    ErrorOperator(model, oracle).prepare(samples.inputs)
+    trainer = Trainer(_NO_OPTIMISER, oracle=oracle, constraint=constraint, source=source)
+    clean = samples.label(oracle, samples.size).pairs if source.keeps_label else None
+    pool = Pool(trainer, samples, clean, rows_per_step=min(batch_size, samples.size))
+    # The generator is a function of its own, so that bad arguments raise at this call.
+    return _batches(trainer, model, pool, key=key, epochs=epochs)
 
 
-_NO_OPTIMISER = optax.identity()
+def _batches(
+    trainer: Trainer, model: Callable, pool: Pool, *, key: PRNGKeyArray, epochs: int
+) -> Iterator[Batch]:
+    num_failed = 0
+    for epoch in range(1, epochs + 1):
+        shuffle = pool.shuffle(key, epoch)
+        for start in range(0, pool.samples.size, pool.rows_per_step):
+            rows = shuffle.order[start : start + pool.rows_per_step]
+            draw = draw_pairs(trainer, model, pool.seeds(rows, shuffle))
+            pairs = pool.record_draw(rows, draw).pair
+            if pairs.ok.any():
+                yield trees.take((pairs.model_inputs, pairs.labels), pairs.ok)
+        num_failed += pool.report_failures(
+            shuffle.order, epoch=epoch, warned=num_failed > 0, stacklevel=2
+        )

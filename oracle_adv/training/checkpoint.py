@@ -5,19 +5,20 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
+from ..core.errors import Argument, ArgumentError
+from ..oracles.labels import Labelled
 from ..storage.atomic import remove_partial
 from ..storage.tensors import FileKind, restore
-from .budget import Spent
 from .history import Epoch
-from .settings import Fingerprint, first_difference
+from .limits import Spent
+from .settings import Fingerprint, describe, first_difference
 
 T = TypeVar("T")
 NAME = "checkpoint.safetensors"
@@ -25,83 +26,120 @@ _FILE = FileKind("oracle_adv.checkpoint", version=1, writer="train")
 _PAUSE = 20  # Training between writes, as a multiple of the last write's time.
 
 
-class CannotResume(ValueError):
-    """A checkpoint is damaged, or belongs to another run."""
+class CannotResume(ArgumentError):
+    """A checkpoint is damaged, or belongs to another run.
+
+    The first piece of its message says why, and the others say how to start afresh.
+    """
+
+
+def _cannot_resume(reason: str) -> CannotResume:
+    return CannotResume(reason, " To start afresh, pass another ", Argument("directory"), ".")
+
+
+class Saved(NamedTuple):
+    """All that changes during a run: its arrays by name, what it has spent, and its history."""
+
+    arrays: dict[str, Any]
+    spent: Spent
+    history: list[Epoch]
 
 
 class Checkpoint:
-    """One file in a directory. Nothing is written until its settings are known to match."""
+    """The checkpoint file of a directory, which need not exist yet.
+
+    A run first shows that the file is its own, with `require_arguments`, `require_behaviour` and
+    the oracle's labels. Only then does it load or replace the file.
+    """
 
     def __init__(self, directory: str | os.PathLike):
         self.path = Path(directory) / NAME
         if self.path.parent.is_file():
             raise NotADirectoryError(f"{directory} is a file, but checkpoints need a directory.")
-        try:
-            self.tensors, self.header = _FILE.read(self.path) if self.path.exists() else ({}, {})
-        except ValueError as error:
-            raise CannotResume(error) from error
-        self.settings: Fingerprint = {}
-        self.due = 0.0
+        self._tensors: dict[str, np.ndarray] = {}
+        self._header: dict[str, Any] = {}
+        if self.path.exists():
+            try:
+                self._tensors, self._header = _FILE.read(self.path)
+            except ValueError as error:
+                raise _cannot_resume(f"{str(error).removesuffix('.')}.") from error
+        self._settings: dict[str, str | list[float]] = {}
+        self._next_write = 0.0
 
     @property
     def exists(self) -> bool:
         """Whether there is a run to resume."""
-        return bool(self.header)
-
-    def require(self, settings: Fingerprint) -> None:
-        """Adds to this run's settings, and raises if the file's run had others."""
-        self.settings |= settings
-        saved = self.header.get("settings", {})
-        root = lambda name: name.replace("[", ".").split(".")[0]
-        roots = set(map(root, settings))
-        shared = {name: value for name, value in saved.items() if root(name) in roots}
-        if difference := first_difference(shared, settings):
-            raise self.refusal(difference)
-
-    def refusal(self, difference: str) -> CannotResume:
-        """The error for a run that is not the file's."""
-        return CannotResume(
-            f"{self.path} belongs to a run with other settings: {difference}. Pass the same "
-            "arguments to resume it, or another `directory` to start afresh."
-        )
-
-    def load_rows(self, name: str, like: PyTree) -> PyTree:
-        """A batch of the file, of any length, with rows like those of `like`."""
-        prefix = f"[{name!r}]"
-        tensors = {key: a for key, a in self.tensors.items() if key.startswith(prefix)}
-        count = len(next(iter(tensors.values())))
-        like = jax.tree.map(lambda a: np.broadcast_to(a[:1], (count, *a.shape[1:])), like)
-        return restore(tensors, {name: like}, self.path, "this run")[name]
-
-    def load(self, like: dict[str, Any]) -> tuple[dict[str, Any], Spent, list[Epoch]]:
-        """The arrays, what the run had spent, and its history."""
-        tensors, self.tensors = self.tensors, {}
-        history = [Epoch(**row) for row in json.loads(tensors.pop("['history']").tobytes())]
-        arrays = restore(tensors, like, self.path, "this run")
-        remove_partial(self.path)
-        return arrays, Spent(**self.header["spent"]), history
-
-    def save(self, arrays: dict[str, Any], spent: Spent, history: list[Epoch]) -> None:
-        """Replaces the file in one step."""
-        start = time.perf_counter()
-        # A long history would outgrow the header, which safetensors limits.
-        rows = np.frombuffer(json.dumps([vars(row) for row in history]).encode(), np.uint8)
-        header = {"settings": self.settings, "spent": dataclasses.asdict(spent)}
-        _FILE.write(self.path, arrays | {"history": rows}, header)
-        self.due = start + (1 + _PAUSE) * (time.perf_counter() - start)
+        return bool(self._header)
 
     @property
     def is_due(self) -> bool:
         """Whether a write now keeps checkpoints under 5% of the run's time."""
-        return time.perf_counter() >= self.due
+        return time.perf_counter() >= self._next_write
+
+    def require_arguments(self, **arguments: Any) -> None:
+        """Notes this run's arguments, and raises if the file's run had others."""
+        described = {}
+        for name, value in arguments.items():
+            described |= describe(name, value)
+        self._require(described, kind=str)
+
+    def require_behaviour(self, trials: Mapping[str, list[float]]) -> None:
+        """Notes what this run's functions return, and raises if the file's returned otherwise."""
+        self._require(trials, kind=list)
+
+    def _require(self, settings: Fingerprint, kind: type) -> None:
+        self._settings |= settings
+        saved = self._header.get("settings", {})
+        of_kind = {name: value for name, value in saved.items() if isinstance(value, kind)}
+        difference = first_difference(of_kind, settings)
+        if difference is not None:
+            raise self.refusal(difference)
+
+    def refusal(self, difference: str) -> CannotResume:
+        """The error for a run that differs in this way from the file's."""
+        return _cannot_resume(
+            f"{self.path} belongs to a run with other settings: {difference}. Pass the same "
+            "arguments to resume it."
+        )
+
+    def load_clean(self, like: Labelled) -> Labelled:
+        """All the clean pairs of the file, given some that are shaped like them."""
+        tensors = {name: a for name, a in self._tensors.items() if name.startswith("['clean']")}
+        count = len(tensors["['clean'].status"])
+        like = jax.tree.map(lambda a: np.broadcast_to(a[:1], (count, *a.shape[1:])), like)
+        return restore(tensors, {"clean": like}, self.path, "this run")["clean"]
+
+    def load(self, like: dict[str, Any]) -> Saved:
+        """What the file holds, with its arrays in the structure of `like`. It can be read once."""
+        tensors = self._tensors
+        self._tensors = {}  # Their memory is freed as soon as the run has its own copies.
+        history = [Epoch(**row) for row in json.loads(tensors.pop("['history']").tobytes())]
+        arrays = restore(tensors, like, self.path, "this run")
+        remove_partial(self.path)
+        return Saved(arrays=arrays, spent=Spent(**self._header["spent"]), history=history)
+
+    def save(self, saved: Saved) -> None:
+        """Replaces the file in one step."""
+        start = time.perf_counter()
+        # The history is a tensor of bytes, since safetensors limits the size of the header.
+        history = json.dumps([vars(epoch) for epoch in saved.history]).encode()
+        tensors = saved.arrays | {"history": np.frombuffer(history, np.uint8)}
+        header = {"settings": self._settings, "spent": dataclasses.asdict(saved.spent)}
+        _FILE.write(self.path, tensors, header)
+        self._next_write = start + (1 + _PAUSE) * (time.perf_counter() - start)
 
 
-def resume_or_replace(run: Callable[[], T], directory: Path, replace: bool) -> T:
-    """Runs a job that keeps checkpoints. With `replace`, those of another job give way."""
+def resume_or_replace(job: Callable[[], T], directory: Path, overwrite: bool) -> T:
+    """Runs a job that keeps checkpoints under a directory of its own, and so resumes it.
+
+    If they cannot be resumed, `overwrite` deletes them and starts again. Without it the error
+    names `overwrite` as the way out, since whoever started the job did not choose `directory`.
+    """
     try:
-        return run()
-    except CannotResume:
-        if not replace:
-            raise
+        return job()
+    except CannotResume as error:
+        if not overwrite:
+            way_out = Argument("overwrite", True)
+            raise CannotResume(error.args[0], " To start afresh, pass ", way_out, ".") from None
     shutil.rmtree(directory)
-    return run()
+    return job()

@@ -1,35 +1,31 @@
 """`train`: checks the arguments, sets up a run or resumes one, and takes it to its end."""
 
-import math
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..checking.dataset import as_outputs
 from ..constraints.protocol import AbstractConstraint
-from ..core.arguments import check_count, check_positive, check_type
-from ..core.keys import as_key
-from ..core.progress import progress_bar
+from ..core.batches import sample_size
 from ..execution.devices import Devices, as_mesh
-from ..fitting.losses import RelativeLoss
-from ..fitting.optimiser import linear_decay, soap
+from ..fitting.losses import Loss, RelativeLoss
+from ..fitting.optimiser import Schedule, linear_decay, soap
 from ..oracles.error_operator import ErrorOperator
 from ..oracles.protocol import AbstractOracle
-from .budget import Budget, Spent
+from . import arguments
+from .arguments import LEARNING_RATE as LEARNING_RATE
 from .checkpoint import Checkpoint
 from .history import TrainResult
-from .pool import SURVEYED, Pool
+from .limits import Limits, Spent
+from .pool import Pool
 from .run import Evaluate, Run
-from .settings import PROBED, behaviour, describe, same_labels
-from .sources import AbstractSource, Reuse
+from .samples import SURVEYED, CleanPairs, Samples, target_floor
+from .sources import AbstractSource
 from .step import Trainer
-
-LEARNING_RATE = 4e-3
+from .trials import TRIED, behaviour, same_labels
 
 
 def train(
@@ -45,10 +41,10 @@ def train(
     outputs: PyTree = None,
     source: AbstractSource | None = None,
     replay: int | None = None,
-    loss: Callable | None = None,
-    learning_rate: float = LEARNING_RATE,
+    loss: Loss | None = None,
+    learning_rate: float | None = None,
     optimiser: optax.GradientTransformation | None = None,
-    schedule: Callable | None = None,
+    schedule: Schedule | None = None,
     batch_size: int = 16,
     attack_batch_size: int = 128,
     trainable: Any = True,
@@ -60,133 +56,172 @@ def train(
 ) -> TrainResult:
     """Trains a model: on the clean inputs, or, given a constraint, on attacked ones.
 
-    A failed solve never becomes a label: the sample is left out of that epoch, and a warning
-    says why. The model is called as `model(x)`, in inference mode.
+    The run ends at the first of `epochs`, `max_seconds` and `max_solves`. A failed solve never
+    becomes a label: the sample is left out of that epoch, and a warning says why. The model is
+    called as `model(x)`, in inference mode.
 
     Args:
         model: A pytree that is callable on one sample, such as an Equinox or Flax NNX module.
         oracle: The solver. It may be `None` for clean training on `outputs`.
         xs: Clean inputs, with the batch on the leading axis.
-        constraint: How far inputs may move. `None` trains on the clean inputs.
-        key: For the order of the samples and for the source.
+        constraint: How far inputs may move. The default, `None`, trains on the clean inputs.
+        key: One random key, for the order of the samples and for the source.
         epochs: The most passes over `xs`. The default is 100, unless another limit is given.
-        max_seconds: The most training time, compilation included. It takes at least one step.
-        max_solves: The most solver calls, over all samples.
+        max_seconds: The most training time, compilation included. At least one step is taken.
+        max_solves: The most solver calls, over all samples. It needs a `constraint`.
         outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
             there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset].
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
-        replay: Earlier pairs that are trained on again with each new one: by default 1 for
+        replay: How many earlier pairs are trained on again with each new one: by default 1 for
             `Reuse`, and otherwise 0. Raise it where solves cost far more than updates.
         loss: `loss(prediction, target)` for one sample. The default is `RelativeLoss`, with a
-            floor at a tenth of a typical target's norm.
-        learning_rate: The peak rate of the default optimiser, [`soap`][oracle_adv.soap].
-        optimiser: Any Optax transformation, instead of that.
+            floor at a tenth of the median target's norm.
+        learning_rate: The peak rate of the default optimiser, [`soap`][oracle_adv.soap]. The
+            default is 0.004. It cannot go with `optimiser`, which has a rate of its own.
+        optimiser: Any Optax transformation, instead of `soap`.
         schedule: A factor on the updates, as a function of the run's progress from 0 to 1. The
             default is [`linear_decay`][oracle_adv.linear_decay], or none for your own optimiser.
-        batch_size: Pairs in each update.
-        attack_batch_size: Pairs that are drawn against one model before it is updated on them,
-            rounded up to a multiple of `batch_size`.
-        trainable: Which weights to train; see [`Trainer`][oracle_adv.Trainer].
-        evaluate: From the model to named numbers for the history. It runs off the clock.
-        evaluate_every: The epochs between its calls. It also sees the final model.
-        directory: Where to keep a checkpoint. The same call then resumes a run that was killed,
-            and returns at once for one that has finished.
-        devices: To share the solves and each update between, such as `jax.devices()`.
-        progress: Whether to show a progress bar on a terminal, or its title.
+        batch_size: The pairs in each update. The default is 16.
+        attack_batch_size: How many pairs are drawn against one model before it is updated on
+            them, rounded up to a multiple of `batch_size`. The default is 128. In clean training
+            too, limits are checked and checkpoints written only after this many pairs.
+        trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
+            leaf, or a prefix of the model's tree with booleans. The default is all of them.
+        evaluate: A function from the model to a mapping of names to numbers, for the history.
+            Its time does not count as training time.
+        evaluate_every: The epochs between calls of `evaluate`; by default 1. The final model is
+            always evaluated.
+        directory: Where to keep a checkpoint; by default nowhere. The same call then resumes a
+            run that was killed, and returns at once for one that has finished.
+        devices: The devices that share the solves and each update, such as `jax.devices()`. By
+            default one device does all the work.
+        progress: Whether to show a progress bar on a terminal, as by default; or the bar's title.
+
+    Returns:
+        The trained model, the history, and the name of the limit that ended the run.
     """
     start = time.perf_counter()
-    check_count("batch_size", batch_size)
-    check_count("attack_batch_size", attack_batch_size)
-    check_count("evaluate_every", evaluate_every)
-    if callable(learning_rate):
-        raise TypeError("`learning_rate` is a number. Give its course as `schedule`.")
-    check_positive("learning_rate", learning_rate)
-    if constraint is None and (source is not None or replay or max_solves is not None):
-        name = "source" if source is not None else "replay" if replay else "max_solves"
-        raise ValueError(f"`{name}` is for attacked inputs, so it needs a `constraint`.")
-    source = Reuse() if source is None else source
-    check_type("source", source, AbstractSource, "Attacked()")
-    replay = int(constraint is not None and isinstance(source, Reuse)) if replay is None else replay
-    check_count("replay", replay, least=0)
-    if oracle is None and (outputs is None or constraint is not None):
-        raise ValueError("`oracle` may be None only for clean training on `outputs`.")
-    if epochs is None and max_seconds is None and (max_solves is None or source.keeps_label):
-        epochs = 100
-
-    key, pool = as_key(key), Pool(oracle, xs, constraint)
-    if key.shape:
-        raise ValueError(f"`key` must be one key, since training mixes samples, not {key.shape}.")
-    outputs = None if outputs is None else as_outputs(outputs, pool.inputs)
-    budget, batch_size = (
-        Budget(pool.size, epochs, max_seconds, max_solves),
-        min(batch_size, pool.size),
+    arguments.check_task(
+        oracle, constraint, outputs=outputs, source=source, replay=replay, max_solves=max_solves
     )
-    width = batch_size * math.ceil(min(attack_batch_size, pool.size) / batch_size)
-    needed = pool.size if constraint is None or source.keeps_label else min(SURVEYED, pool.size)
-    if max_solves is not None and outputs is None and max_solves <= needed:
-        raise ValueError(f"`max_solves={max_solves}` is too few: the clean inputs take {needed}.")
+    arguments.check_evaluation(evaluate, evaluate_every)
+    learning_rate = arguments.choose_learning_rate(learning_rate, optimiser)
+    source = arguments.choose_source(source)
+    replay = arguments.choose_replay(replay, source, constraint)
+    key = arguments.as_single_key(key)
+    samples = Samples.checked(xs, constraint)
+    outputs = None if outputs is None else as_outputs(outputs, samples.inputs)
+    limits = arguments.choose_limits(
+        samples.size, source, epochs=epochs, max_seconds=max_seconds, max_solves=max_solves
+    )
+    batch_size, rows_per_step = arguments.choose_batch_sizes(
+        samples.size, batch_size=batch_size, attack_batch_size=attack_batch_size
+    )
 
     checkpoint = None if directory is None else Checkpoint(directory)
-    if checkpoint:
-        settings = {
-            "oracle": oracle,
-            "xs": pool.inputs,
-            "outputs": outputs,
-            "constraint": constraint,
-            "key": key,
-            "epochs": epochs,
-            "max_seconds": max_seconds,
-            "max_solves": max_solves,
-            "source": source,
-            "replay": replay,
-            "loss": loss,
-            "learning_rate": learning_rate if optimiser is None else None,
-            "schedule": schedule,
-            "batch_size": batch_size,
-            "attack_batch_size": width,
-            "model": model,
-        }
-        checkpoint.require({k: v for item in settings.items() for k, v in describe(*item)})
-    resuming = checkpoint is not None and checkpoint.exists
-    solves = pool.label(
-        min(PROBED, needed) if resuming and outputs is None else needed, outputs, devices
+    if checkpoint is not None:
+        checkpoint.require_arguments(
+            oracle=oracle,
+            xs=samples.inputs,
+            outputs=outputs,
+            constraint=constraint,
+            key=key,
+            epochs=limits.epochs,
+            max_seconds=max_seconds,
+            max_solves=max_solves,
+            source=source,
+            replay=replay,
+            loss=loss,
+            learning_rate=learning_rate,
+            schedule=schedule,
+            batch_size=batch_size,
+            attack_batch_size=rows_per_step,
+            model=model,
+        )
+    clean = _clean_pairs(
+        oracle,
+        samples,
+        outputs=outputs,
+        source=source,
+        limits=limits,
+        checkpoint=checkpoint,
+        devices=devices,
     )
-    if checkpoint and resuming:
-        fresh, pool.clean = pool.clean, checkpoint.load_rows("clean", pool.clean)
-        if oracle is not None and not same_labels(pool.clean, fresh, oracle.noise):
-            raise checkpoint.refusal("the oracle's outputs differ")
 
+    own_optimiser = optimiser is not None
+    if optimiser is None:
+        assert learning_rate is not None
+        optimiser = soap(float(learning_rate))
+        schedule = linear_decay if schedule is None else schedule
     trainer = Trainer(
-        soap(float(learning_rate)) if optimiser is None else optimiser,
-        *(oracle, constraint, source),
-        RelativeLoss(0.1 * pool.typical_target) if loss is None else loss,
-        *(batch_size, trainable),
-        schedule=linear_decay if optimiser is None and schedule is None else schedule,
+        optimiser=optimiser,
+        oracle=oracle,
+        constraint=constraint,
+        source=source,
+        loss=RelativeLoss(target_floor(clean.pairs)) if loss is None else loss,
+        batch_size=batch_size,
+        trainable=trainable,
+        schedule=schedule,
         devices=as_mesh(devices),
     )
     state = trainer.init(model)
-    pool.start(trainer, replay)
-    if max_solves is not None and oracle is not None and not resuming:
-        size = sum(leaf[0].size for leaf in jax.tree.leaves(pool.inputs))
-        if max_solves < (least := solves + source.most_solves(ErrorOperator(model, oracle), size)):
-            raise ValueError(f"`max_solves={max_solves}` is too few: the first pair needs {least}.")
-    spent = Spent(seconds=time.perf_counter() - start, solves=solves, setup_solves=solves)
-    run = Run(trainer, state, pool, budget, spent, key, width, evaluate, evaluate_every)
-    if checkpoint:
-        checkpoint.require(
-            behaviour(trainer, model, pool.clean, own_optimiser=optimiser is not None)
-        )
-        (run.resume if resuming else run.save)(checkpoint)
+    pool = Pool(trainer, samples, clean.pairs, rows_per_step=rows_per_step, replay=replay)
+    _require_first_pair(trainer, model, samples, limits, spent=clean.num_solves)
+    seconds = time.perf_counter() - start
+    run = Run(
+        trainer,
+        state,
+        pool,
+        limits=limits,
+        spent=Spent(seconds=seconds, solves=clean.num_solves, setup_solves=clean.num_solves),
+        key=key,
+        evaluate=evaluate,
+        evaluate_every=evaluate_every,
+    )
+    if checkpoint is not None:
+        trials = behaviour(trainer, model, samples, clean.pairs, own_optimiser=own_optimiser)
+        checkpoint.require_behaviour(trials)
+        run.resume_or_save(checkpoint)
+    return run.finish(checkpoint, progress)
 
-    run.start()
-    title = progress if isinstance(progress, str) else "Training"
-    with progress_bar(title, show=bool(progress)) as show:
-        while (limit := budget.reached(run.spent)) is None:
-            run.step()
-            if checkpoint and (checkpoint.is_due or budget.reached(run.spent)):
-                run.save(checkpoint)
-            note = (
-                f"epoch {len(run.history)}, loss {run.history[-1].loss:.3g}" if run.history else ""
-            )
-            show(1 if budget.reached(run.spent) else budget.progress(run.spent), note)
-    return TrainResult(run.model, tuple(run.history), limit)
+
+def _clean_pairs(
+    oracle: AbstractOracle | None,
+    samples: Samples,
+    *,
+    outputs: PyTree,
+    source: AbstractSource,
+    limits: Limits,
+    checkpoint: Checkpoint | None,
+    devices: Devices,
+) -> CleanPairs:
+    """The clean pairs that the run needs: all if it trains on their labels, and else a few.
+
+    A run that resumes takes them from its checkpoint. It solves only the first few again, to see
+    that the oracle is still the same.
+    """
+    needs_all = samples.radii is None or source.keeps_label
+    count = samples.size if needs_all else min(SURVEYED, samples.size)
+    if outputs is None:
+        arguments.require_solves(limits, count + 1, reason=f"the clean inputs take {count}")
+    if checkpoint is None or not checkpoint.exists:
+        return samples.label(oracle, count, outputs=outputs, devices=devices)
+
+    if outputs is None:
+        count = min(TRIED, count)
+    fresh = samples.label(oracle, count, outputs=outputs, devices=devices)
+    saved = checkpoint.load_clean(like=fresh.pairs)
+    if oracle is not None and not same_labels(saved, fresh.pairs, oracle.noise):
+        raise checkpoint.refusal("the oracle's outputs differ")
+    return CleanPairs(saved, fresh.num_solves)
+
+
+def _require_first_pair(
+    trainer: Trainer, model: Any, samples: Samples, limits: Limits, *, spent: int
+) -> None:
+    """Raises if, after the solves that are already spent, one draw could pass `max_solves`."""
+    if limits.max_solves is None or trainer.oracle is None:
+        return
+    error = ErrorOperator(model, trainer.oracle)
+    least = spent + trainer.source.most_solves(error, sample_size(samples.inputs))
+    arguments.require_solves(limits, least, reason=f"the first pair needs {least}")

@@ -1,11 +1,12 @@
 """The paper's baselines: perturbations that do not depend on the model."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..constraints.protocol import Region, Vector
 from ..core import trees
@@ -25,61 +26,81 @@ class _AbstractRandom(AbstractSource):
         check_share("jitter", self.jitter)
 
     def draw(self, error: ErrorOperator, region: Region, memory: None, key: PRNGKeyArray) -> Draw:
-        budget_key, field_key = jax.random.split(key)
-        region, discrete = with_jitter(region, self.jitter, budget_key), region.constraint.discrete
-        field = _noise(region, field_key)
-        z = region.boundary(jnp.abs(field) if discrete else field, steepest=False)
-        x = trees.nan_unless(region.valid, region.input(z))
+        radius_key, field_key = jax.random.split(key)
+        region = with_jitter(region, self.jitter, radius_key)
+        direction = _random_direction(region, field_key)
+        if region.constraint.discrete:  # Entries flip where the field is largest, of either sign.
+            direction = jnp.abs(direction)
+        perturbation = region.boundary(direction, steepest=False)
+        x = trees.nan_unless(region.valid, region.input(perturbation))
         oracle = error.oracle.inputs_only() if self.keeps_label else error.oracle
-        return Draw(label_one(oracle, x), x, jnp.int32(oracle.calls_solver), None)
+        return Draw(
+            pair=label_one(oracle, x),
+            input=x,
+            num_solves=jnp.int32(1 if oracle.calls_solver else 0),
+            memory=None,
+        )
 
 
 class RandomSolver(_AbstractRandom):
-    """A random perturbation that spends the budget, labelled by the oracle.
+    """Draws a random perturbation as large as the radius, and has the oracle label it.
 
     Each is a Gaussian or a Matern field with no mean, of a correlation length from 0.015 to 0.24.
     Under `Flips`, the entries flip where such a field, or its high or middle band, is largest.
 
     Attributes:
-        jitter: Each draw scales the radius by a uniform factor within this distance of 1.
+        jitter: Each draw scales the radius by a uniform factor within this distance of 1. The
+            default is 0.
     """
 
 
 class RandomClean(_AbstractRandom):
-    """The same perturbations, with the clean input's label.
+    """Draws the perturbations of `RandomSolver`, but keeps the clean input's label.
 
     That label is wrong, and teaches the model to ignore its input. It serves as a baseline only.
 
     Attributes:
-        jitter: Each draw scales the radius by a uniform factor within this distance of 1.
+        jitter: Each draw scales the radius by a uniform factor within this distance of 1. The
+            default is 0.
     """
 
     keeps_label: ClassVar[bool] = True
 
 
-def _noise(region: Region, key: PRNGKeyArray) -> Vector:
-    dtype, discrete = region.radius.dtype, region.constraint.discrete
-
-    def draw(key: PRNGKeyArray, leaf: Array) -> Array:
-        key, choice_key = jax.random.split(key)
-        kind, size, rough = jax.random.uniform(choice_key, (3,), dtype)
-        length = 0.035 + 0.265 * size if discrete else 0.015 * 2 ** jnp.floor(5 * size)
-
-        def spectrum(m: Modes) -> Modes:
-            smooth = GaussianSpectrum(length)(m)  # pyright: ignore
-            matern = MaternSpectrum(length, 1.2 + jnp.floor(5 * rough), leaf.ndim)(m)  # pyright: ignore
-            kernels = [smooth, matern]
-            if discrete:
-                band = jnp.exp(-2 * (length * m - 1) ** 2)
-                kernels += [matern * (1 - smooth), band, smooth + band / 2]
-            kernel = jnp.stack(kernels)[(len(kernels) * kind).astype(jnp.int32)]
-            # A few numbers are no field, and would lose one of their few directions with the mean.
-            return jnp.where(m > 0, kernel, 0) if leaf.size > 8 else jnp.ones_like(m)
-
-        field = random_field(key, leaf.shape[-3:] or (1,), spectrum, dtype=dtype)
-        field = normalise(field.ravel()).reshape(field.shape) * field.size**0.5
-        return jnp.broadcast_to(field if leaf.ndim else field[0], leaf.shape)
-
-    leaves, structure = jax.tree.flatten(region.x)
-    fields = structure.unflatten(map(draw, jax.random.split(key, len(leaves)), leaves))
+def _random_direction(region: Region, key: PRNGKeyArray) -> Vector:
+    """A random field for each leaf of the input, as one vector that is zero at pinned entries."""
+    leaves = jax.tree.leaves(region.x)
+    fields = [
+        _field_like(leaf, leaf_key, dtype=region.radius.dtype, discrete=region.constraint.discrete)
+        for leaf, leaf_key in zip(leaves, jax.random.split(key, len(leaves)), strict=True)
+    ]
     return jnp.where(region.unit != 0, trees.flatten(fields), 0)
+
+
+def _field_like(
+    leaf: Float[Array, " *shape"], key: PRNGKeyArray, *, dtype: DTypeLike, discrete: bool
+) -> Float[Array, " *shape"]:
+    """A field with a random spectrum and a mean square of 1, on at most the last three axes."""
+    field_key, choice_key = jax.random.split(key)
+    kind, scale, roughness = jax.random.uniform(choice_key, (3,), dtype)
+    # The spectra are declared with floats, and work with traced numbers too.
+    length: Any = 0.035 + 0.265 * scale if discrete else 0.015 * 2 ** jnp.floor(5 * scale)
+    smoothness: Any = 1.2 + jnp.floor(5 * roughness)
+
+    def spectrum(modes: Modes) -> Modes:
+        # A few numbers are no field, and would lose one of their few directions with the mean.
+        if leaf.size <= 8:
+            return jnp.ones_like(modes)
+        gaussian = GaussianSpectrum(length)(modes)
+        matern = MaternSpectrum(length, smoothness, leaf.ndim)(modes)
+        choices = [gaussian, matern]
+        if discrete:
+            high_band = matern * (1 - gaussian)
+            middle_band = jnp.exp(-2 * (length * modes - 1) ** 2)
+            choices += [high_band, middle_band, gaussian + middle_band / 2]
+        chosen = jnp.stack(choices)[(len(choices) * kind).astype(jnp.int32)]
+        return jnp.where(modes > 0, chosen, 0)
+
+    field = random_field(field_key, leaf.shape[-3:] or (1,), spectrum, dtype=dtype)
+    field = normalise(field.ravel()).reshape(field.shape) * field.size**0.5
+    return jnp.broadcast_to(field if leaf.ndim else field[0], leaf.shape)

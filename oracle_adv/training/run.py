@@ -1,144 +1,221 @@
-"""A run in progress: its steps, its clock and its reports of failure."""
+"""A run in progress: its steps, its clock and its history."""
 
-import dataclasses
-import math
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
-from ..core import trees
-from ..core.status import Status
+from ..core.errors import Argument, ArgumentError
+from ..core.progress import progress_bar
+from ..core.status import Status, valid_mean
 from ..execution.devices import agree, local, replicate, writes
-from .budget import Budget, Spent
-from .checkpoint import Checkpoint
-from .history import AttackWatch, Epoch
+from .checkpoint import Checkpoint, Saved
+from .history import Epoch, TrainResult
+from .limits import Limits, Spent
 from .pool import Pool, Rows
+from .sources import Draw
 from .step import Trainer, TrainState, train_step
+from .watch import AttackWatch
 
 Evaluate = Callable[[Any], Mapping[str, float]]
 
 
-@dataclasses.dataclass
 class Run:
-    """Everything that follows from `train`'s arguments, and all that changes."""
+    """The host loop around `train_step`, with all that changes from one step to the next.
 
-    trainer: Trainer
-    state: TrainState
-    pool: Pool
-    budget: Budget
-    spent: Spent
-    key: PRNGKeyArray
-    width: int
-    evaluate: Evaluate | None
-    evaluate_every: int
+    Args:
+        trainer: The settings of each step.
+        state: The model and the optimiser's state to start from.
+        pool: The samples.
+        limits: When to stop.
+        spent: What the setup has used.
+        key: For the order of the samples and for the source.
+        evaluate: Gives the user's figures for the history.
+        evaluate_every: The epochs between its calls.
+    """
 
-    def __post_init__(self):
+    def __init__(
+        self,
+        trainer: Trainer,
+        state: TrainState,
+        pool: Pool,
+        *,
+        limits: Limits,
+        spent: Spent,
+        key: PRNGKeyArray,
+        evaluate: Evaluate | None,
+        evaluate_every: int,
+    ):
+        self.trainer = trainer
+        self.state = state
+        self.pool = pool
+        self.limits = limits
+        self.spent = spent
+        self.key = key
+        self.evaluate = evaluate
+        self.evaluate_every = evaluate_every
         self.history: list[Epoch] = []
-        self.watch = AttackWatch(self.pool)
-        self.compiled, self.epoch = False, 0
-
-    def _arrays(self) -> dict[str, Any]:
-        return {
-            "weights": self.trainer.partition(self.state.model)[0],
-            "optimiser": self.state.optimiser_state,
-            "clean": self.pool.clean,
-            "pool": self.pool.state,
-            "replay": self.pool.replay and self.pool.replay.state,
-            "watch": self.watch.state,
-        }
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Writes all that changes."""
-        if writes(self.trainer.devices):
-            checkpoint.save(self._arrays(), self.spent, self.history)
-
-    def resume(self, checkpoint: Checkpoint) -> None:
-        """Reads it back."""
-        arrays, self.spent, self.history = checkpoint.load(self._arrays())
-        model = self.trainer.combine(arrays["weights"], self.state.model)
-        self.state = TrainState(model, arrays["optimiser"])
-        self.pool.state, self.watch.state = arrays["pool"], arrays["watch"]
-        if self.pool.replay:
-            self.pool.replay.state = arrays["replay"]
-
-    def start(self) -> None:
-        """Puts the state on the devices, and brings all processes into step."""
-        mesh = self.trainer.devices
-        self.state, self.spent.seconds = (
-            replicate(self.state, mesh),
-            agree(self.spent.seconds, mesh),
-        )
-        if agree(self.spent.samples, mesh) != self.spent.samples:
-            raise ValueError(
-                "The processes found different checkpoints. They must share `directory`."
-            )
+        self.watch = AttackWatch(pool)
+        self.shuffle = pool.shuffle(key, epoch=1)
+        self.has_compiled = False
 
     @property
     def model(self) -> Any:
         """The model as it is now, tied to no device."""
         return local(self.state.model, self.trainer.devices)
 
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Writes all that changes during the run."""
+        if writes(self.trainer.devices):
+            checkpoint.save(Saved(arrays=self._arrays(), spent=self.spent, history=self.history))
+
+    def resume_or_save(self, checkpoint: Checkpoint) -> None:
+        """Takes up the run from what `save` wrote, or writes its first checkpoint."""
+        if not checkpoint.exists:
+            self.save(checkpoint)
+            return
+        arrays, self.spent, self.history = checkpoint.load(like=self._arrays())
+        model = self.trainer.combine(arrays["weights"], self.state.model)
+        self.state = TrainState(model, arrays["optimiser"])
+        self.pool.state = arrays["pool"]
+        self.watch.state = arrays["watch"]
+        if self.pool.replay is not None:
+            self.pool.replay.state = arrays["replay"]
+
+    def _arrays(self) -> dict[str, Any]:
+        weights, _ = self.trainer.partition(self.state.model)
+        return {
+            "weights": weights,
+            "optimiser": self.state.optimiser_state,
+            "clean": self.pool.clean,
+            "pool": self.pool.state,
+            "replay": None if self.pool.replay is None else self.pool.replay.state,
+            "watch": self.watch.state,
+        }
+
+    def finish(self, checkpoint: Checkpoint | None, progress: bool | str) -> TrainResult:
+        """Takes steps until a limit is reached."""
+        self._join_devices()
+        title = progress if isinstance(progress, str) else "Training"
+        limit = self.limits.reached(self.spent)
+        with progress_bar(title, show=bool(progress)) as show:
+            while limit is None:
+                self.step()
+                limit = self.limits.reached(self.spent)
+                if checkpoint is not None and (checkpoint.is_due or limit is not None):
+                    self.save(checkpoint)
+                show(self.limits.progress(self.spent) if limit is None else 1, self._note())
+        return TrainResult(model=self.model, history=tuple(self.history), stopped_by=limit)
+
+    def _join_devices(self) -> None:
+        """Puts the state on every device, and makes sure that all processes start alike."""
+        mesh = self.trainer.devices
+        self.state = replicate(self.state, mesh)
+        self.spent.seconds = agree(self.spent.seconds, mesh)
+        if agree(self.spent.samples, mesh) != self.spent.samples:
+            raise ArgumentError(
+                "The processes found different checkpoints. They must share ",
+                Argument("directory"),
+                ".",
+            )
+
+    def _note(self) -> str:
+        if not self.history:
+            return ""
+        return f"epoch {len(self.history)}, loss {self.history[-1].loss:.3g}"
+
     def step(self) -> None:
         """Trains on the next batch, and closes the epoch if that was its last."""
-        start, spent, pool = time.perf_counter(), self.spent, self.pool
-        done, cursor = divmod(spent.samples, pool.size)
-        if self.epoch != done + 1:
-            self.epoch, self.epoch_key = done + 1, jax.random.fold_in(self.key, done + 1)
-            self.order = pool.order(self.epoch_key)
-        rows = self.order[cursor : cursor + self.budget.affordable(spent, self.width)]
-        span = np.array(
-            [self.budget.progress(spent, ahead) for ahead in (0, len(rows))], np.float32
-        )
-        # Padding takes up its share of the span, so stretch that to end with the real rows.
-        span[1] = span[0] + (span[1] - span[0]) * self.width / len(rows)
-        model, batch = self.state.model, pool.batch(rows, self.width, self.epoch_key)
-        self.state, report = train_step(self.trainer, self.state, batch, span)  # pyright: ignore
-        report = pool.record(rows, report)
-        if (bad := ~np.isfinite(report.loss) | (report.status == Status.MODEL_NONFINITE)).any():
-            raise self._diverged(f", at sample {rows[bad.argmax()]}")
+        start = time.perf_counter()
+        epochs_done, first = divmod(self.spent.samples, self.pool.samples.size)
+        if self.shuffle.epoch != epochs_done + 1:
+            self.shuffle = self.pool.shuffle(self.key, epoch=epochs_done + 1)
+        count = self.limits.affordable(self.spent, wanted=self.pool.rows_per_step)
+        rows = self.shuffle.order[first : first + count]
 
-        seconds = agree(time.perf_counter() - start, self.trainer.devices)
-        spent.seconds += seconds
-        spent.step_seconds = seconds if self.compiled else spent.step_seconds
-        spent.setup_seconds = spent.setup_seconds if spent.samples else spent.seconds
-        spent.samples, self.compiled = spent.samples + len(rows), True
+        attacked_model = self.state.model
+        batch = self.pool.batch(rows, self.shuffle)
+        self.state, report = train_step(self.trainer, self.state, batch, self._span(len(rows)))
+        report = self.pool.record_step(rows, report)
+        diverged = ~np.isfinite(report.loss) | (report.status == Status.MODEL_NONFINITE)
+        if diverged.any():
+            raise self._divergence(where=f", at sample {rows[diverged.argmax()]}")
+
+        self._count_time(time.perf_counter() - start)
+        self.spent.samples += len(rows)
         if report.draw is not None:
-            spent.solves += int(report.draw.num_solves.sum())
-            if (most := int(report.draw.num_solves.max())) or report.draw.pair.ok.any():
-                spent.sample_solves = max(most, spent.sample_solves or 0)
-            self.watch.record(model, rows, report.draw)
-        last = self.budget.reached(spent) is not None
-        if last or spent.samples % pool.size == 0:
-            self._close_epoch(self.order[: cursor + len(rows)], last)
+            self._count_solves(report.draw)
+            self.watch.record(attacked_model, rows, report.draw)
+        is_last = self.limits.reached(self.spent) is not None
+        if is_last or first + len(rows) == self.pool.samples.size:
+            self._close_epoch(self.shuffle.order[: first + len(rows)], is_last)
 
-    def _close_epoch(self, rows: Rows, last: bool) -> None:
-        loss, status = self.pool.state["loss"][rows], self.pool.state["status"][rows]
-        failed = int(np.count_nonzero(status))
-        if failed == len(rows) and (len(rows) == self.pool.size or not self.history):
-            failures = self.pool.describe_failures(rows)
-            raise RuntimeError(f"Nothing to train on in epoch {self.epoch}: {failures}")
-        if failed and not any(row.num_failed for row in self.history):
-            failures = self.pool.describe_failures(rows)
-            warnings.warn(f"Left out of epoch {self.epoch}: {failures}", stacklevel=4)
-        if last and not trees.all_finite(self.trainer.partition(self.model)[0]):
-            raise self._diverged()
-        evaluation = None
-        if self.evaluate is not None and (last or self.epoch % self.evaluate_every == 0):
-            if not isinstance(figures := self.evaluate(self.model), Mapping):
-                raise TypeError("`evaluate` must return a mapping from names to numbers.")
-            evaluation = {name: float(value) for name, value in figures.items()}
-        mean = float(loss[status == 0].mean()) if failed < len(rows) else math.nan
-        counts = (self.spent.seconds, self.spent.solves, failed)
-        self.history.append(Epoch(mean, *counts, *self.watch.close_epoch(), evaluation))
+    def _span(self, num_rows: int) -> Float[np.ndarray, " 2"]:
+        """The progress at the start and at the end of the next batch, for the schedule."""
+        before = np.float32(self.limits.progress(self.spent))
+        after = np.float32(self.limits.progress(self.spent, ahead=num_rows))
+        # Padding takes up its share of the span, so stretch that for the real rows to end `after`.
+        end = before + (after - before) * self.pool.rows_per_step / num_rows
+        return np.array([before, end], np.float32)
 
-    def _diverged(self, where: str = "") -> FloatingPointError:
+    def _count_time(self, seconds: float) -> None:
+        seconds = agree(seconds, self.trainer.devices)
+        self.spent.seconds += seconds
+        if self.spent.samples == 0:
+            self.spent.setup_seconds = self.spent.seconds
+        if self.has_compiled:  # A process's first step says little about how long the next takes.
+            self.spent.step_seconds = seconds
+        self.has_compiled = True
+
+    def _count_solves(self, draw: Draw) -> None:
+        self.spent.solves += int(draw.num_solves.sum())
+        most = int(draw.num_solves.max())
+        # Draws that failed before any solve do not show that a draw is free.
+        if most > 0 or draw.pair.ok.any():
+            self.spent.sample_solves = max(most, self.spent.sample_solves or 0)
+
+    def _close_epoch(self, rows: Rows, is_last: bool) -> None:
+        num_failed = self.pool.report_failures(
+            rows,
+            epoch=self.shuffle.epoch,
+            warned=any(epoch.num_failed for epoch in self.history),
+            stacklevel=5,  # Past this method, `step`, `finish` and `train`.
+        )
+        # Earlier, weights that are not finite show in the next step's loss.
+        if is_last and not self._has_finite_weights():
+            raise self._divergence()
+        evaluation = self._evaluation(is_last)
+        attack = self.watch.close_epoch()
+        epoch = Epoch(
+            loss=valid_mean(self.pool.state["loss"][rows], self.pool.state["status"][rows]),
+            seconds=self.spent.seconds,
+            num_solves=self.spent.solves,
+            num_failed=num_failed,
+            attack_gain=attack.gain,
+            spectrum=attack.spectrum,
+            evaluation=evaluation,
+        )
+        self.history.append(epoch)
+
+    def _has_finite_weights(self) -> bool:
+        weights, _ = self.trainer.partition(self.model)
+        return all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(weights))
+
+    def _evaluation(self, is_last: bool) -> dict[str, float] | None:
+        is_due = is_last or self.shuffle.epoch % self.evaluate_every == 0
+        if self.evaluate is None or not is_due:
+            return None
+        figures = self.evaluate(self.model)
+        if not isinstance(figures, Mapping):
+            raise TypeError("`evaluate` must return a mapping from names to numbers.")
+        return {name: float(value) for name, value in figures.items()}
+
+    def _divergence(self, where: str = "") -> FloatingPointError:
         return FloatingPointError(
-            f"The model or its loss became NaN or infinite in epoch {self.epoch}{where}. "
+            f"The model or its loss became NaN or infinite in epoch {self.shuffle.epoch}{where}. "
             "Lower the learning rate, or keep the inputs in the model's domain with the "
             "constraint's `lower` and `upper`."
         )

@@ -1,116 +1,107 @@
-"""A fingerprint of a run's settings, so that a checkpoint never resumes another run."""
+"""A run's arguments as text, so that a checkpoint never resumes another run.
+
+Checkpoints hold this text. So the way in which a value is described may never change, unless
+`first_difference` goes on accepting the old description.
+"""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
-from ..core import trees
-from ..core.frameworks import inference
-from ..core.norms import norm
-from ..execution.callables import reachable_floats
-from ..fitting.optimiser import apply
-from ..oracles.error_operator import residual
-from ..oracles.labels import Labelled
+from ..oracles.function import FunctionOracle
 from ..storage.tensors import as_numpy
-from .step import Trainer
 
-# Text must match exactly. Numbers show how a function behaves, and may differ by rounding.
-Fingerprint = dict[str, str | list[float]]
-PROBED = 3  # Samples on which the oracle and the model are tried.
+# Text describes an argument, and must match exactly. Numbers are what a function returned on trial
+# inputs, and may differ by rounding.
+Fingerprint = Mapping[str, str | list[float]]
 
 
-def describe(name: str, value: Any) -> Iterator[tuple[str, str]]:
+def describe(name: str, value: Any) -> dict[str, str]:
     """Each part of a value by its path: numbers as text, arrays as digests, the rest by name."""
-    value = getattr(value, "__wrapped__", value)
-    if value is None or isinstance(value, bool | int | float | str):
-        yield name, repr(value).removesuffix(".0")
-    elif eqx.is_array(value):
-        array = as_numpy(value)
-        digest = hashlib.sha256(array.tobytes()).hexdigest()[:16]
-        yield name, repr(array.item()) if array.size == 1 else f"{array.shape} array {digest}"
-    elif isinstance(value, frozenset):
-        yield name, repr(sorted(value))
+    return {path: _text(part) for path, part in _parts(name, value)}
+
+
+def holds_function(value: Any) -> bool:
+    """Whether some part of a value is a plain function, of which `describe` sees only the name."""
+    parts = (part for _, part in _parts("", value))
+    return any(callable(part) and not dataclasses.is_dataclass(part) for part in parts)
+
+
+def _parts(path: str, value: Any, in_function_oracle: bool = False) -> Iterator[tuple[str, Any]]:
+    """A value and all that is inside it, each with a path such as `source.rule.step_size`."""
+    # A wrapper such as `jax.jit` is described as what it wraps, except that the plain functions
+    # of a FunctionOracle go by their own names.
+    is_leaf = jax.tree_util.all_leaves([value])
+    if not (in_function_oracle and is_leaf and getattr(value, "__name__", None)):
+        value = getattr(value, "__wrapped__", value)
+
+    if value is None:
+        yield path, value
     elif dataclasses.is_dataclass(value):
-        yield name, type(value).__name__
+        yield path, value
+        inside = in_function_oracle or isinstance(value, FunctionOracle)
         for field in dataclasses.fields(value):
-            yield from describe(f"{name}.{field.name}", getattr(value, field.name, None))
-    elif parts := jax.tree.leaves_with_path(value, is_leaf=lambda node: node is not value):
-        yield name, getattr(value, "__name__", f"{type(value).__name__} of {len(parts)}")
-        if name.startswith("source") and callable(value):  # It cannot be tried out alone.
-            yield f"{name}.numbers", repr(reachable_floats(value))
-        for path, part in parts if parts[0][0] else ():
-            yield from describe(name + jax.tree_util.keystr(path), part)
+            part = getattr(value, field.name, None)
+            is_static = field.metadata.get("static", False)
+            yield from _parts(f"{path}.{field.name}", part, inside and not is_static)
+    elif children := _children(value):
+        yield path, value
+        for key_path, child in children:
+            if key_path:
+                yield from _parts(path + jax.tree_util.keystr(key_path), child, in_function_oracle)
 
 
-def behaviour(trainer: Trainer, model: Any, clean: Labelled, own_optimiser: bool) -> Fingerprint:
-    """What the run's functions do. Their names say little, and their closures cannot be read."""
-    first = trees.take(clean, int(np.argmax(clean.ok)))
-    target, (weights, _) = first.labels, trainer.partition(model)
-    shifted = [jax.tree.map(lambda a, by=by: a * by, target) for by in (0.99, 0.5, -3)]
-    numbers = {
-        "model's predictions": _predictions(
-            model, trees.take(clean, np.flatnonzero(clean.ok)[:PROBED])
-        ),
-        "loss's values": [trainer.loss(prediction, target) for prediction in shifted],
-        "trainable's weights": [weight.size for weight in jax.tree.leaves(weights)],
-    }
-    if trainer.schedule is not None:
-        numbers["schedule's values"] = [trainer.schedule(jnp.float32(p)) for p in (0.01, 0.3, 0.9)]
-    if own_optimiser:
-        numbers["optimiser's steps"] = _steps(trainer.optimiser, weights)
-    return {name: np.asarray(value, float).ravel().tolist() for name, value in numbers.items()}
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    """One level of a pytree, with each child's key path. A leaf gives itself, with no path."""
+    return jax.tree.leaves_with_path(value, is_leaf=lambda node: node is not value)
 
 
-@eqx.filter_jit
-def _predictions(model: Any, pairs: Labelled) -> jax.Array:
-    return jax.vmap(lambda x: norm(inference(model)(x)))(pairs.model_inputs)
-
-
-def same_labels(saved: Labelled, fresh: Labelled, noise: float) -> bool:
-    """Whether new solves of the first inputs match the saved ones, where both succeeded."""
-    saved = trees.take(saved, slice(len(fresh.status)))
-    if not (both := saved.ok & fresh.ok).any():
-        return True
-    old, new = trees.take((saved.labels, fresh.labels), both)
-    return bool(norm(residual(new, old)) <= max(1e-3, 10 * noise) * norm(old))
-
-
-@eqx.filter_jit
-def _steps(optimiser: optax.GradientTransformation, weights: Any) -> jax.Array:
-    """The sizes of some updates, with the optimiser's step counters set far apart."""
-
-    loss = lambda weights: optax.tree.norm(jax.tree.map(jnp.cos, weights))
-
-    def update(state: Any, count: jax.Array) -> tuple[Any, jax.Array]:
-        is_count = lambda a: jnp.shape(a) == () and jnp.issubdtype(jnp.result_type(a), jnp.integer)
-        state = jax.tree.map(lambda a: jnp.full_like(a, count) if is_count(a) else a, state)
-        gradient = jax.tree.map(lambda w: jnp.cos(w + count.astype(w.dtype)), weights)
-        updates, state = apply(optimiser, gradient, state, weights, loss(weights), loss)
-        # Weight decay is a tiny part of a step, but all of a step at rest.
-        rest, _ = apply(
-            optimiser, jax.tree.map(jnp.zeros_like, weights), start, weights, loss(weights), loss
-        )
-        return state, jnp.stack([optax.tree.norm(updates), optax.tree.norm(rest)])
-
-    with jax.numpy_dtype_promotion("standard"):
-        start = optimiser.init(weights)
-        return jax.lax.scan(update, start, 4 ** jnp.arange(10))[1].T
+def _text(part: Any) -> str:
+    if part is None or isinstance(part, bool | int | float | str):
+        return repr(part).removesuffix(".0")
+    if eqx.is_array(part):
+        array = as_numpy(part)
+        if array.size == 1:
+            return repr(array.item())
+        return f"{array.shape} array {hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
+    if isinstance(part, frozenset):
+        return repr(sorted(part))
+    if dataclasses.is_dataclass(part):
+        return type(part).__name__
+    return getattr(part, "__name__", f"{type(part).__name__} of {len(_children(part))}")
 
 
 def first_difference(saved: Fingerprint, current: Fingerprint) -> str | None:
-    """Says which setting has changed. Those that an older release did not record are passed."""
+    """Says which of a checkpoint's settings has changed, or returns `None` if all still hold.
+
+    Settings that only `current` has are passed over, since an older release did not record them.
+    """
     for name, old in saved.items():
         new = current.get(name)
         if isinstance(old, str):
-            if old != new:
+            if old != new and not _is_obsolete(name, old):
                 return f"`{name}` was {old}, and is now {new}"
-        elif np.shape(new) != np.shape(old) or not np.allclose(old, new, 1e-3, 0, equal_nan=True):  # pyright: ignore
+        elif not _are_close(old, new):
             return f"the {name} differ"
     return None
+
+
+def _is_obsolete(name: str, text: str) -> bool:
+    """Whether this is an entry of release 0.1.0 that has no counterpart now.
+
+    That release listed the floats that a source's functions closed over. It also wrapped the
+    functions of a FunctionOracle, and recorded the wrapper for one inside `equinox.filter_vmap`.
+    """
+    is_closure = name.startswith("source") and name.endswith(".numbers") and text.startswith("[")
+    return is_closure or text == "_Snapshot of 1"
+
+
+def _are_close(old: list[float], new: str | list[float] | None) -> bool:
+    if not isinstance(new, list) or len(new) != len(old):
+        return False
+    return bool(np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True))

@@ -1,4 +1,4 @@
-"""The pure training step."""
+"""The pure training step: draw pairs against the current model, then update the model on them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,31 +6,34 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, Key, PyTree
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import AbstractConstraint, Region, without_radius
 from ..core import trees
-from ..core.batches import batch_size
-from ..core.frameworks import check_model, inference, is_frozen
-from ..core.status import first_failure
+from ..core.frameworks import check_model, is_frozen
+from ..core.status import Status, first_failure, require
 from ..execution.chunks import map_samples
-from ..execution.devices import as_mesh, count, sum_over_shards
-from ..fitting.losses import RelativeLoss
-from ..fitting.optimiser import apply
-from ..oracles.error_operator import ErrorOperator, residual
+from ..execution.devices import as_mesh
+from ..fitting.losses import Loss, RelativeLoss
+from ..fitting.optimiser import Schedule
+from ..fitting.updates import FitState, fit
+from ..oracles.error_operator import ErrorOperator
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
 from .sources import AbstractSource, Draw, Reuse
 
+_NOT_ADVERSARIAL = "An adversarial step needs the Trainer's `oracle` and `constraint`."
+
 
 class TrainState(eqx.Module):
-    """What changes during training.
+    """What changes during training. `Trainer.init` makes the first, and `train_step` the next.
 
     Attributes:
-        model: The model.
-        optimiser_state: Optax's state.
+        model: The model as it is now.
+        optimiser_state: Optax's state for the weights that are trained.
     """
 
     model: Any
@@ -38,32 +41,38 @@ class TrainState(eqx.Module):
 
 
 class Seeds(eqx.Module):
-    """Clean inputs for one adversarial step, from which the source draws its pairs.
+    """The clean inputs of one adversarial step. The source draws a pair near each of them.
 
     Attributes:
-        inputs: The clean inputs. A row of NaN is padding.
-        radii: Each one's budget.
-        memory: What the source returned for each last time, or `Trainer.init_memory`.
-        keys: A fresh key for each.
-        clean: Their clean pairs, for a source that `keeps_label`.
-        replay: Earlier pairs to train on as well: a whole number of them for each input.
+        inputs: The clean inputs, with the batch on the leading axis. One that holds NaN fails.
+        radii: How far each may move.
+        memory: What the source kept for each: `report.draw.memory` of the step that last drew it,
+            or at first `Trainer.init_memory`.
+        keys: A fresh random key for each.
+        clean: The pairs of the clean inputs. Only a source that `keeps_label` needs them.
+        replay: Earlier pairs to train on as well: a whole number of them for each input. By
+            default there are none.
+        real: False for rows that only pad the batch to a size that is already compiled. Fill
+            those with copies of real rows. Their pairs get the status `INVALID_INPUT`, and count
+            no solves. By default every row is real.
     """
 
     inputs: PyTree[Array]
-    radii: Float[Array, " batch"]
+    radii: Float[Array | np.ndarray, " batch"]
     memory: Any
     keys: Key[Array, " batch"]
     clean: Labelled | None = None
     replay: Labelled | None = None
+    real: Bool[Array | np.ndarray, " batch"] | None = None
 
 
 class StepReport(eqx.Module):
-    """The diagnostics of one step.
+    """What became of each sample in one `train_step`.
 
     Attributes:
-        loss: Each pair's loss, before the update that used it. Zero for failed pairs.
+        loss: Each pair's loss, before the update that used it. It is zero for failed pairs.
         status: Each pair's status. Only those that are `OK` were trained on.
-        draw: The pairs that the source drew, with its new memory. `None` for given pairs.
+        draw: The pairs that the source drew, with its new memory. `None` if the pairs were given.
     """
 
     loss: Float[Array, " batch"]
@@ -72,29 +81,33 @@ class StepReport(eqx.Module):
 
 
 class Trainer(eqx.Module):
-    """What stays fixed during training.
+    """The settings of `train_step`, which stay fixed during training.
 
     Attributes:
         optimiser: Any Optax transformation.
-        oracle: The solver, for adversarial steps.
-        constraint: How far inputs may move, for adversarial steps.
-        source: How adversarial steps draw their pairs.
-        loss: `loss(prediction, target)` for one sample.
-        batch_size: Pairs in each update.
+        oracle: The solver. Only adversarial steps need it.
+        constraint: Which inputs are allowed. Only adversarial steps need it, and they take the
+            radii from their `Seeds`.
+        source: How adversarial steps draw their pairs. The default is `Reuse()`.
+        loss: `loss(prediction, target)` for one sample. The default is `RelativeLoss()`.
+        batch_size: The pairs in each update. The default is 16.
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
-            leaf, or a prefix of the model's tree with booleans. `Adapted` transforms never train.
-        schedule: A factor on the updates, as a function of the run's progress from 0 to 1.
-        devices: To share the draws and each update between, such as `jax.devices()`.
+            leaf, or a prefix of the model's tree with booleans. The default is all of them, but
+            the transforms of an `Adapted` model never train.
+        schedule: A factor on the updates, as a function of the run's progress from 0 to 1. By
+            default there is none.
+        devices: The devices that share the draws and each update, such as `jax.devices()`. By
+            default one device does all the work.
     """
 
     optimiser: optax.GradientTransformation = eqx.field(static=True)
     oracle: AbstractOracle | None = None
     constraint: AbstractConstraint | None = None
     source: AbstractSource = Reuse()
-    loss: Callable = RelativeLoss()
+    loss: Loss = RelativeLoss()
     batch_size: int = eqx.field(default=16, static=True)
     trainable: Any = True
-    schedule: Callable | None = None
+    schedule: Schedule | None = None
     devices: Mesh | None = eqx.field(default=None, static=True, converter=as_mesh)
 
     def init(self, model: Any) -> TrainState:
@@ -107,41 +120,43 @@ class Trainer(eqx.Module):
                 "such as an `equinox.Module`, and `trainable` must select some. For a `TorchModel` "
                 "use `attacked_batches`."
             )
-        return TrainState(model, self.optimiser.init(weights))
+        return TrainState(model, _init_optimiser(self.optimiser, weights))
 
-    def init_memory(self, xs: PyTree[Array], radii: Float[Array, " batch"]) -> Any:
-        """The source's memory for each sample before its first draw."""
-        return jax.vmap(lambda x, radius: self.source.init(self.region(x, radius)))(xs, radii)
+    def init_memory(self, xs: PyTree[Array], radii: Float[Array | np.ndarray, " batch"]) -> Any:
+        """The source's memory before its first draw, for a batch of clean inputs and radii."""
+        return _init_memory(self.source, self._shared_constraint(), xs, radii)
 
     def region(self, x: PyTree[Array], radius: Float[Array, ""]) -> Region:
         """The constraint around one clean input."""
-        if self.oracle is None or self.constraint is None:
-            raise ValueError("An adversarial step needs the Trainer's `oracle` and `constraint`.")
-        return Region(without_radius(self.constraint), x, radius)
+        return Region(self._shared_constraint(), x, radius)
 
     def partition(self, model: Any) -> tuple[Any, Any]:
         """Splits a model into the weights to train and the rest."""
         chosen = eqx.filter(model, self.trainable)
-        mask = jax.tree.map(
-            lambda _, leaf: eqx.is_inexact_array(leaf),
-            model,
-            chosen,
-            is_leaf=is_frozen,
+        # The model only lends its structure, so that each frozen part gets a single `False`.
+        is_trained = jax.tree.map(
+            lambda _, leaf: eqx.is_inexact_array(leaf), model, chosen, is_leaf=is_frozen
         )
-        return eqx.partition(model, mask)
+        return eqx.partition(model, is_trained)
 
     def combine(self, weights: Any, model: Any) -> Any:
-        """The model with other weights."""
-        return eqx.combine(weights, self.partition(model)[1])
+        """The model, with these weights in place of those that `partition` takes from it."""
+        _, frozen = self.partition(model)
+        return eqx.combine(weights, frozen)
+
+    def _shared_constraint(self) -> AbstractConstraint:
+        if self.oracle is None or self.constraint is None:
+            raise ValueError(_NOT_ADVERSARIAL)
+        return without_radius(self.constraint)
 
 
 def train_step(
     trainer: Trainer,
     state: TrainState,
     batch: Labelled | Seeds,
-    span: Float[Array, " 2"] | None = None,
+    span: Float[Array | np.ndarray, " 2"] | None = None,
 ) -> tuple[TrainState, StepReport]:
-    """Trains on one batch, in updates of `trainer.batch_size` pairs. Pure and compiled.
+    """Trains on one batch, in updates of `trainer.batch_size` pairs. It is pure and compiled.
 
     Given `Seeds`, it first draws a pair for each against the current model. Failed pairs never
     reach the loss, and an update with no valid pair is skipped.
@@ -150,121 +165,95 @@ def train_step(
         trainer: The settings.
         state: The model and the optimiser's state.
         batch: Pairs for a supervised step, or seeds for an adversarial one.
-        span: The run's progress before and after this step, if the trainer has a `schedule`.
+        span: The run's progress from 0 to 1, before and after this step. Only a trainer with a
+            `schedule` needs it.
+
+    Returns:
+        The new state, and a report on each sample.
     """
     if trainer.schedule is not None and span is None:
         raise ValueError("This Trainer has a `schedule`, so each step needs its `span`.")
-    if not isinstance(batch, Seeds):
-        state, loss = _fit(trainer, state, batch, None, span)
-        return state, StepReport(loss, batch.status, None)
-    draw = draw_pairs(trainer, state.model, batch)
-    state, loss = _fit(trainer, state, draw.pair, batch.replay, span)
-    return state, StepReport(loss, draw.pair.status, draw)
+    if isinstance(batch, Seeds):
+        draw = draw_pairs(trainer, state.model, batch)
+        pairs, replay = draw.pair, batch.replay
+    else:
+        draw = None
+        pairs, replay = batch, None
+    weights, frozen = trainer.partition(state.model)
+    fitted, losses = _compiled_fit(
+        FitState(weights, state.optimiser_state),
+        pairs,
+        frozen=frozen,
+        loss=trainer.loss,
+        optimiser=trainer.optimiser,
+        batch_size=trainer.batch_size,
+        replay=replay,
+        schedule=trainer.schedule,
+        span=span,
+        mesh=trainer.devices,
+    )
+    state = TrainState(eqx.combine(fitted.weights, frozen), fitted.optimiser_state)
+    return state, StepReport(loss=losses, status=pairs.status, draw=draw)
 
 
 def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
-    """One pair for each seed, against this model."""
+    """Has the trainer's source draw one pair for each seed, against this model."""
+    if trainer.oracle is None:
+        raise ValueError(_NOT_ADVERSARIAL)
     if trainer.source.keeps_label and seeds.clean is None:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
-    error = ErrorOperator(model, trainer.oracle)  # pyright: ignore
-    rest = (seeds.radii, seeds.memory, seeds.keys, seeds.clean)
     return map_samples(
-        *(_draw, (trainer, error), seeds.inputs, *rest),
+        _draw_one,
+        (trainer, ErrorOperator(model, trainer.oracle)),
+        seeds.inputs,
+        seeds.radii,
+        seeds.memory,
+        seeds.keys,
+        seeds.clean,
+        seeds.real,
         chunk_size=None,
         devices=trainer.devices,
         fixed_size=True,
     )
 
 
-def _draw(
+def _draw_one(
     shared: tuple[Trainer, ErrorOperator],
-    x: PyTree,
-    radius: Array,
+    x: PyTree[Array],
+    radius: Float[Array, ""],
     memory: Any,
-    key: Array,
+    key: PRNGKeyArray,
     clean: Labelled,
+    real: Bool[Array, ""] | None,
 ) -> Draw:
     trainer, error = shared
     draw = trainer.source.draw(error, trainer.region(x, radius), memory, key)
-    if not trainer.source.keeps_label:
-        return draw
-    status = first_failure(draw.pair.status, clean.status)
-    return trees.replace(draw, pair=Labelled(draw.pair.model_inputs, clean.labels, status))
+    if trainer.source.keeps_label:
+        status = first_failure(draw.pair.status, clean.status)
+        draw = trees.replace(draw, pair=Labelled(draw.pair.model_inputs, clean.labels, status))
+    if real is not None:
+        status = first_failure(require(real, Status.INVALID_INPUT), draw.pair.status)
+        draw = trees.replace(
+            draw,
+            pair=trees.replace(draw.pair, status=status),
+            num_solves=jnp.where(real, draw.num_solves, 0),
+        )
+    return draw
 
 
-def _loss(loss: Callable, prediction: PyTree[Array], target: PyTree[Array]) -> Array:
-    residual(prediction, target)  # It refuses shapes that a user's loss would broadcast.
-    value = loss(prediction, target)
-    if jnp.shape(value) != ():
-        raise ValueError(f"`loss` must give one number a sample, but gives shape {value.shape}.")
-    return value
-
-
-def _gradient(
-    shared: tuple[Callable, Any, Any], pairs: Labelled, divisors: Array
-) -> tuple[Any, Array]:
-    """The gradient of the summed losses, each over its divisor or left out for zero; and those."""
-    loss, weights, rest = shared
-    return jax.grad(_total, has_aux=True)(weights, rest, loss, pairs, divisors)
-
-
-def _total(
-    weights: Any, rest: Any, loss: Callable, pairs: Labelled, divisors: Array
-) -> tuple[Array, Array]:
-    model = inference(eqx.combine(weights, rest))
-    losses = jax.vmap(lambda pair: _loss(loss, model(pair.model_inputs), pair.labels))(pairs)
-    losses = jnp.where(divisors > 0, losses, 0)
-    return jnp.sum(losses / jnp.maximum(divisors, 1).astype(losses.dtype)), losses
+_compiled_fit = eqx.filter_jit(fit)
 
 
 @eqx.filter_jit
-def _fit(
-    trainer: Trainer,
-    state: TrainState,
-    pairs: Labelled,
-    replay: Labelled | None,
-    span: Array | None,
-) -> tuple[TrainState, Array]:
-    own = batch_size(pairs, "batch")
-    if replay is not None:  # Interleaved, so that every update has some of each.
-        groups = lambda a: a.reshape(own, -1, *a.shape[1:])
-        mix = lambda *parts: jnp.hstack(list(map(groups, parts))).reshape(-1, *parts[0].shape[1:])
-        pairs = jax.tree.map(mix, pairs, replay)
-    weights, rest = trainer.partition(state.model)
-    size = batch_size(pairs, "batch")
-    width = min(trainer.batch_size, size)
-    index = jnp.arange(-(-size // width) * width).reshape(-1, width)
+def _init_optimiser(optimiser: optax.GradientTransformation, weights: PyTree) -> optax.OptState:
+    return optimiser.init(weights)
 
-    # Each device gets an equal share of an update's rows, filled up with rows that do not exist.
-    index = jnp.pad(index, ((0, 0), (0, -width % count(trainer.devices))), constant_values=size)
 
-    def update(carry: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], Array]:
-        weights, optimiser_state = carry
-        middle = (jnp.mean(rows, where=rows < size, dtype=jnp.float32) + 0.5) / size
-        valid = (rows < size) & pairs.ok[rows]
-        # A valid pair stands in for each failed one: masking alone would leave NaN gradients.
-        rows = jnp.where(valid, rows, rows[jnp.argmax(valid)])
-        batch = trees.take(pairs, rows)
-        shared, divisors = (trainer.loss, weights, rest), jnp.where(valid, valid.sum(), 0)
-        gradient, losses = sum_over_shards(_gradient, trainer.devices, shared, batch, divisors)
-        # For a complex weight JAX gives the conjugate of the direction that Optax expects.
-        gradient = jax.tree.map(jnp.conj, gradient)
-        with jax.numpy_dtype_promotion("standard"):
-            mean_loss = lambda weights: _total(weights, rest, trainer.loss, batch, divisors)[0]
-            value = losses.sum() / jnp.maximum(valid.sum(), 1)
-            updates, optimiser_state = apply(
-                trainer.optimiser, gradient, optimiser_state, weights, value, mean_loss
-            )
-            if trainer.schedule is not None and span is not None:
-                progress = span[0] + (span[1] - span[0]) * middle
-                factor = trainer.schedule(jnp.clip(progress, 0, 1))
-                updates = jax.tree.map(lambda a: (factor * a).astype(a.dtype), updates)
-            new = (optax.apply_updates(weights, updates), optimiser_state)
-        return trees.where(valid.any(), new, carry), losses
-
-    (weights, optimiser_state), losses = jax.lax.scan(
-        update, (weights, state.optimiser_state), index
-    )
-    return TrainState(eqx.combine(weights, rest), optimiser_state), losses[:, :width].ravel()[
-        : size : size // own
-    ]
+@eqx.filter_jit
+def _init_memory(
+    source: AbstractSource,
+    constraint: AbstractConstraint,
+    xs: PyTree[Array],
+    radii: Float[Array | np.ndarray, " batch"],
+) -> Any:
+    return jax.vmap(lambda x, radius: source.init(Region(constraint, x, radius)))(xs, radii)

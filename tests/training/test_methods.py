@@ -40,9 +40,14 @@ def test_each_method_labels_rightly_with_a_forward_only_oracle(name):
 
 def test_random_fields_are_smooth_centred_and_spend_the_budget(key):
     oracle = oa.FunctionOracle(jnp.sin)
-    draw = lambda xs, constraint: next(
-        oa.attacked_batches(jnp.cos, oracle, xs, constraint, key=key, source=oa.RandomSolver())
-    )[0]
+
+    def draw(xs, constraint):
+        source = oa.RandomSolver()
+        inputs, _ = next(
+            oa.attacked_batches(jnp.cos, oracle, xs, constraint, key=key, source=source)
+        )
+        return inputs
+
     change = draw(np.zeros((16, 256), np.float32), oa.LpBall(0.1, rms=True))
     assert (
         np.allclose(change.std(axis=1), 0.1, rtol=1e-4) and np.abs(change.mean(axis=1)).max() < 1e-6
@@ -80,9 +85,8 @@ def test_the_history_has_the_attacks_gain_and_spectrum():
     wave = np.float32(np.sin(2 * np.pi * 3 * np.arange(16) / 16)) / 8**0.5
     model, xs = Linear(2 * np.outer(wave, wave)), np.zeros((5, 16), np.float32)
     options = {"epochs": 2, "source": oa.Attacked(steps=2), "optimiser": optax.sgd(0.0), **QUIET}
-    row = oa.train(model, oa.FunctionOracle(jnp.zeros_like), xs, oa.LpBall(0.5), **options).history[
-        -1
-    ]
+    oracle = oa.FunctionOracle(jnp.zeros_like)
+    row = oa.train(model, oracle, xs, oa.LpBall(0.5), **options).history[-1]
     assert row.attack_gain == pytest.approx((2 * 0.5) ** 2 / 2, rel=1e-4)
     assert gap(row.spectrum, np.eye(9)[3] * 0.5**2 / 16) < 1e-4
 
@@ -112,6 +116,22 @@ def test_soap_beats_adam_on_an_ill_conditioned_fit():
     mixing = np.linalg.qr(rng.normal(size=(4, 4)))[0] * [1, 0.1, 0.03, 0.01]
     xs = np.float32(rng.normal(size=(64, 4)) @ mixing.T)
     options = {"epochs": 100, "schedule": oa.linear_decay, "loss": oa.SquaredLoss(), **QUIET}
-    fit = lambda optimiser: oa.train(MODEL, ORACLE, xs, optimiser=optimiser, **options).model.matrix
-    soap, adam = (gap(fit(o), ORACLE.function.matrix) for o in (oa.soap(0.05), optax.adam(0.05)))
-    assert soap < 0.2 * adam
+
+    def final_error(optimiser):
+        model = oa.train(MODEL, ORACLE, xs, optimiser=optimiser, **options).model
+        return gap(model.matrix, ORACLE.function.matrix)
+
+    assert final_error(oa.soap(0.05)) < 0.2 * final_error(optax.adam(0.05))
+
+
+def test_attacked_batches_report_failures_as_train_does():
+    oracle = oa.FunctionOracle(lambda x: (ORACLE(x), x[0] < 50), has_status=True)
+    xs = XS[:4].copy()
+    xs[2, 0] = 99
+    options = {"key": QUIET["key"], "epochs": 2}
+    with pytest.warns(UserWarning, match="Left out of epoch 1: 1 of 4.*first sample 2") as caught:
+        batches = list(oa.attacked_batches(MODEL, oracle, xs, oa.LpBall(0.5), **options))
+    assert [len(inputs) for inputs, _ in batches] == [3, 3]
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(RuntimeError, match="Nothing to train on in epoch 1: 4 of 4"):
+        list(oa.attacked_batches(MODEL, oracle, xs + 99, oa.LpBall(0.5), **options))

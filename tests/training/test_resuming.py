@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -14,6 +15,8 @@ import safetensors.numpy
 from helpers import Linear, gap
 
 import oracle_adv as oa
+from oracle_adv.core.errors import Argument
+from oracle_adv.training.checkpoint import CannotResume, resume_or_replace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NAME = "checkpoint.safetensors"
@@ -79,9 +82,8 @@ def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
     shutil.copy(FIXTURES / "checkpoint_v1.safetensors", tmp_path / NAME)
     epochs = []
     resumed = oa.train(**arguments(directory=tmp_path, evaluate=lambda _: epochs.append(1) or {}))
-    assert (
-        len(epochs) == 3 and gap(resumed.model.matrix, oa.train(**arguments()).model.matrix) < 1e-3
-    )
+    assert len(epochs) == 3
+    assert gap(resumed.model.matrix, oa.train(**arguments()).model.matrix) < 1e-3
 
 
 OWN = {
@@ -121,15 +123,75 @@ def test_other_settings_are_refused_and_change_nothing(changes, message, finishe
 
 
 def test_a_changed_closure_is_refused_and_a_noisy_oracle_is_not(tmp_path):
-    noisy = lambda x: np.sin(x) * np.random.default_rng().normal(1, 3e-3)
-    oracle, linear = oa.ExternalOracle(noisy, noise=3e-3), arguments()["model"]
-    scaled = lambda by: oa.Adapted(linear, pre=lambda x: x / by)
-    run = lambda by: oa.train(
-        **arguments(directory=tmp_path, oracle=oracle, constraint=None, model=scaled(by))
-    )
+    rng = np.random.default_rng(0)
+    oracle = oa.ExternalOracle(lambda x: np.sin(x) * rng.normal(1, 3e-3), noise=3e-3)
+
+    def run(divisor):
+        model = oa.Adapted(arguments()["model"], pre=lambda x: x / divisor)
+        return oa.train(
+            **arguments(directory=tmp_path, oracle=oracle, constraint=None, model=model)
+        )
+
     assert run(1).history == run(1).history
     with pytest.raises(ValueError, match="model's predictions"):
         run(100)
+
+
+class Shifted(oa.AbstractSource):
+    """A user's source, whose function belongs to no objective."""
+
+    shift: Callable
+
+    def draw(self, error, region, memory, key):
+        x = self.shift(region.x)
+        solution = error.oracle.solve(x)
+        return oa.Draw(oa.Labelled(x, solution.value, solution.status), x, jnp.int32(1), None)
+
+
+class Scheduled(oa.AbstractRule):
+    """A user's rule, whose steps would all end at the boundary of the run's own ball."""
+
+    size: Callable
+    returns_best = False
+
+    def step(self, region, probe, state, key):
+        return region.move(probe.z, probe.gradient, self.size()), state
+
+
+SOURCES_WITH_A_CLOSURE = {
+    "loss": lambda number: oa.Attacked(
+        oa.Discrepancy(loss=lambda y, target: jnp.sum((y - number * target) ** 2)), steps=1
+    ),
+    "residual": lambda number: oa.Attacked(oa.Residual(lambda x, u: u - number * x), steps=1),
+    "rule": lambda number: oa.Attacked(rule=oa.OptaxRule(optax.sgd(number)), steps=1),
+    "own rule": lambda number: oa.Attacked(rule=Scheduled(lambda: 10 * number), steps=1),
+    "own source": lambda number: Shifted(lambda x: x + number),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES_WITH_A_CLOSURE)
+def test_a_changed_closure_in_a_source_is_refused(name, tmp_path):
+    def run(number):
+        source = SOURCES_WITH_A_CLOSURE[name](number)
+        return oa.train(**arguments(directory=tmp_path, source=source, epochs=1))
+
+    assert run(0.1).history == run(0.1).history
+    with pytest.raises(CannotResume, match=r"the source\..* differ"):
+        run(0.11)
+
+
+def test_a_job_with_its_own_directory_is_replaced_only_on_request(finished, tmp_path):
+    directory = shutil.copytree(finished, tmp_path / "run")
+
+    def job():
+        return oa.train(**arguments(directory=directory, **OWN, epochs=1))
+
+    with pytest.raises(CannotResume, match=r"`epochs` was 4.*pass another `directory`") as caught:
+        job()
+    assert Argument("directory") in caught.value.args
+    with pytest.raises(CannotResume, match=r"`epochs` was 4.*pass `overwrite=True`"):
+        resume_or_replace(job, directory, overwrite=False)
+    assert len(resume_or_replace(job, directory, overwrite=True).history) == 1
 
 
 def test_bad_files_are_refused_and_left_alone(finished, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from helpers import Linear, NumpyOracle, gap, linear_pair
 
 import oracle_adv as oa
+from oracle_adv.core.errors import Argument, ArgumentError
 
 MODEL, ORACLE, _ = linear_pair(0, 3, 4)
 TRUTH = np.asarray(ORACLE.function.matrix)
@@ -72,16 +73,39 @@ def test_adversarial_pairs_are_the_oracles_and_stay_in_the_ball(key):
     assert gap(pair.labels, pair.model_inputs @ TRUTH.T) < 1e-5
 
 
+def test_padding_is_not_trained_on_and_a_row_of_nan_fails(key):
+    trainer = oa.Trainer(optax.sgd(0.1), ORACLE, oa.LpBall(0.5), loss=oa.SquaredLoss())
+    xs, radii = XS[[0, 1, 2, 0]], np.full(4, 0.5, np.float32)
+    memory = trainer.init_memory(xs, radii)
+    xs[2] = np.nan
+    real = np.array([True, True, True, False])
+    seeds = oa.Seeds(xs, radii, memory, jax.random.split(key, 4), real=real)
+    state, report = oa.train_step(trainer, trainer.init(MODEL), seeds)
+    assert report.status.tolist() == [oa.Status.OK] * 2 + [oa.Status.INVALID_INPUT] * 2
+    assert report.draw.num_solves[0] == 1 and report.draw.num_solves[3] == 0
+    gradient = 2 * (MODEL.matrix - TRUTH) @ XS[:2].T @ XS[:2] / 6
+    assert gap(state.model.matrix, MODEL.matrix - 0.1 * gradient) < 1e-5
+
+
+@pytest.mark.parametrize("constraint", [None, oa.LpBall(0.5)], ids=["clean", "attacked"])
+def test_a_padded_batch_makes_no_nan(constraint, tmp_path):
+    xs = np.vstack([XS, XS[:4] + 1])  # A step of 16, and then one of 8.
+    options = {"epochs": 2, "batch_size": 4, "attack_batch_size": 16, **QUIET}
+    with jax.debug_nans(True):
+        result = oa.train(MODEL, ORACLE, xs, constraint, directory=tmp_path, **options)
+    assert [epoch.num_failed for epoch in result.history] == [0, 0]
+
+
 def test_the_mean_loss_does_not_depend_on_the_batches():
     xs = XS[:5].copy()
     xs[2] = 0  # Its target is all zero.
-    model = lambda: oa.Adapted(MODEL, post=oa.Affine(shift=np.float32(1)))
+    model = oa.Adapted(MODEL, post=oa.Affine(shift=np.float32(1)))
     options = {"epochs": 1, "optimiser": optax.sgd(0.0), "loss": oa.RelativeLoss(), **QUIET}
     losses = [
-        oa.train(model(), ORACLE, xs, batch_size=b, attack_batch_size=b, **options).history[0].loss
+        oa.train(model, ORACLE, xs, batch_size=b, attack_batch_size=b, **options).history[0].loss
         for b in (2, 5)
     ]
-    errors = oa.generalisation_error(model(), ORACLE, xs)
+    errors = oa.generalisation_error(model, ORACLE, xs)
     assert errors.zero_target.tolist() == [False, False, True, False, False]
     np.testing.assert_allclose(losses, errors.relative.mean(), rtol=1e-6)
     residual = xs @ (MODEL.matrix - TRUTH).T + 1
@@ -92,8 +116,10 @@ def test_the_mean_loss_does_not_depend_on_the_batches():
 def test_a_failed_solve_is_left_out_and_reported():
     oracle = oa.FunctionOracle(lambda x: (ORACLE(x), x[0] != XS[19, 0]), has_status=True)
     options = {"epochs": 3, "batch_size": 20, "loss": oa.SquaredLoss(), **QUIET}
-    with pytest.warns(UserWarning, match=r"1 of 20 samples failed \(1 FAILED\), first sample 19"):
+    message = r"1 of 20 samples failed \(1 FAILED\), first sample 19"
+    with pytest.warns(UserWarning, match=message) as caught:
         result = oa.train(MODEL, oracle, XS, **options)
+    assert [warning.filename for warning in caught] == [__file__]
     assert result.history[0].num_failed == 1
     assert gap(result.model.matrix, oa.train(MODEL, ORACLE, XS[:19], **options).model.matrix) < 1e-4
 
@@ -174,6 +200,8 @@ def test_training_on_a_rollout():
             "another problem",
         ),
         ({"epochs": 0}, "`epochs`"),
+        ({"optimiser": optax.sgd(0.1), "learning_rate": 0.01}, "cannot go with `optimiser`"),
+        ({"evaluate_every": 5}, "`evaluate_every`.*`evaluate`"),
         ({"outputs": XS[:3]}, "`outputs` has 3 samples"),
         ({"outputs": XS}, r"`outputs` has shape \(4,\)"),
         ({"model": Linear(np.ones((3, 1, 4), np.float32))}, r"shape \(3, 1\).*shape \(3,\)"),
@@ -182,3 +210,9 @@ def test_training_on_a_rollout():
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
         oa.train(**{"model": MODEL, "oracle": ORACLE, "xs": XS, **QUIET} | changes)
+
+
+def test_too_few_solves_are_named_as_data():
+    with pytest.raises(ArgumentError, match="too few: the clean inputs take 16") as caught:
+        oa.train(MODEL, ORACLE, XS, oa.LpBall(1), max_solves=16, **QUIET)
+    assert Argument("max_solves", 16) in caught.value.args
