@@ -38,4 +38,18 @@ class ArgumentError(ValueError):
 
     def message(self, spell: Callable[[Argument], str]) -> str:
         """The message, with each argument written by `spell`."""
-        return "".join(spell(part) if isinstance(part, Argument) else part for part in self.args)
+        pieces = [spell(part) if isinstance(part, Argument) else str(part) for part in self.args]
+        return "".join(pieces)
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument has the wrong type."""
+
+
+class AlreadyExists(ArgumentError, FileExistsError):
+    """A result would replace an earlier one, and the caller has not allowed that."""
+
+    def __init__(self, *parts: str | Argument):
+        # `OSError` would read several parts as an error number, its text and a file name.
+        super().__init__()
+        self.args = parts

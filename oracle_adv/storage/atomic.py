@@ -1,26 +1,39 @@
 """Writing files so that nothing is lost, and a crash never leaves half of one."""
 
+import contextlib
 import glob
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from ..core.errors import AlreadyExists, Argument
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replaces the file in one step, making its folder if needed."""
+@contextlib.contextmanager
+def open_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Opens a hidden file for writing, which replaces `path` in one step when the block ends.
+
+    If the block raises, `path` stays as it was. Its folder is made if needed.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replaces the file in one step, making its folder if needed."""
+    with open_atomically(path) as file:
+        file.write(content)
 
 
 def remove_partial(path: Path) -> None:
@@ -33,9 +46,12 @@ def claim_folder(folder: Path, names: Iterable[str], overwrite: bool) -> None:
     """Fails now, and not after minutes of work, if these files cannot or must not be written."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, but the results need a folder.")
-    if not overwrite and (old := [name for name in names if (folder / name).exists()]):
-        raise FileExistsError(
-            f"{folder} already holds {old[0]}. Choose another folder, or ask to overwrite it."
+    existing = [name for name in names if (folder / name).exists()]
+    if existing and not overwrite:
+        raise AlreadyExists(
+            f"{folder} already holds {existing[0]}. Choose another folder, or pass ",
+            Argument("overwrite", True),
+            ".",
         )
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
@@ -44,5 +60,6 @@ def claim_folder(folder: Path, names: Iterable[str], overwrite: bool) -> None:
 
 def write_json(path: Path, record: Any) -> None:
     """Writes strict JSON, in which a number that is not finite is `null`."""
+    # The encoder has no hook for NaN and infinity, but the decoder has one.
     strict = json.loads(json.dumps(record), parse_constant=lambda _: None)
     write_atomically(path, json.dumps(strict, indent=1).encode())

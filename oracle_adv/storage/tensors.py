@@ -19,7 +19,13 @@ Tensors = dict[str, np.ndarray]
 
 
 class FileKind(NamedTuple):
-    """A kind of file: its metadata key, its newest format version, and what writes it."""
+    """A kind of file, such as a model or a checkpoint.
+
+    Attributes:
+        key: The entry of the safetensors metadata that holds our header, as JSON.
+        version: The format version that is written, and the newest that can be read.
+        writer: The public function that writes such files, for error messages.
+    """
 
     key: str
     version: int
@@ -32,27 +38,29 @@ class FileKind(NamedTuple):
         write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
 
     def read(self, path: str | os.PathLike) -> tuple[Tensors, dict[str, Any]]:
-        """The tensors and the header. It refuses a file that is cut short, foreign or newer."""
+        """Reads the tensors and the header. It refuses a damaged, foreign or newer file."""
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                metadata = (file.metadata() or {}).get(self.key)
-                if metadata is None:
-                    raise ValueError(
-                        f"{path} is a safetensors file, but `{self.writer}` did not write it."
-                    )
-                header = json.loads(metadata)
-                if header["format_version"] > self.version:
-                    raise ValueError(
-                        f"{path} has format version {header['format_version']}, and this release "
-                        f"reads up to {self.version}. Upgrade oracle-adv."
-                    )
-                return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
+                header = self._header(path, file.metadata() or {})
+                names = file.keys()
+                return {name: file.get_tensor(name) for name in names}, header
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is cut short, or not a safetensors file: {error}") from error
 
+    def _header(self, path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
+        if self.key not in metadata:
+            raise ValueError(f"{path} is a safetensors file, but `{self.writer}` did not write it.")
+        header = json.loads(metadata[self.key])
+        if header["format_version"] > self.version:
+            raise ValueError(
+                f"{path} has format version {header['format_version']}, and this release reads "
+                f"up to {self.version}. Upgrade oracle-adv."
+            )
+        return header
+
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:
-    """The leaves that are saved, by their names."""
+    """The leaves that a file stores, which are arrays and numbers, by their paths in the tree."""
     return {
         _name(key_path): leaf
         for key_path, leaf in jax.tree.leaves_with_path(tree)
@@ -61,14 +69,23 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
 
 
 def restore(tensors: Tensors, like: PyTree, path: str | os.PathLike, what: str) -> Any:
-    """`like`, with its leaves taken from a file's tensors."""
+    """Makes a copy of `like` whose arrays and numbers are a file's.
+
+    Args:
+        tensors: What was read from the file.
+        like: A tree with the same paths and shapes as the one that was written.
+        path: The file, for error messages.
+        what: What error messages call `like`, such as "this run".
+    """
     leaves = named_leaves(like)
-    if odd := sorted(leaves.keys() ^ tensors.keys()):
-        owner = what if odd[0] in leaves else "the file"
-        raise ValueError(f"{path} does not fit {what}: only {owner} has `{odd[0]}`.")
+    unmatched = sorted(leaves.keys() ^ tensors.keys())
+    if unmatched:
+        owner = what if unmatched[0] in leaves else "the file"
+        raise ValueError(f"{path} does not fit {what}: only {owner} has `{unmatched[0]}`.")
 
     def fill(key_path: Any, leaf: Any) -> Any:
-        if (name := _name(key_path)) not in leaves:
+        name = _name(key_path)
+        if name not in leaves:
             return leaf
         value = _decode(tensors[name], leaf)
         if np.shape(value) != np.shape(leaf):
@@ -92,19 +109,21 @@ def _has_dtype(leaf: Any, kind: Any) -> bool:
 
 
 def as_numpy(leaf: Any) -> np.ndarray:
-    """An array, a number or a random key as a NumPy array."""
+    """Converts an array, a number or a random key to a NumPy array."""
     return np.asarray(jax.random.key_data(leaf) if _has_dtype(leaf, jax.dtypes.prng_key) else leaf)
 
 
 def _encode(leaf: Any) -> np.ndarray:
+    """A leaf as a real array. A complex one gains a leading axis for its two parts."""
     array = as_numpy(leaf)
     parts = np.stack([np.real(array), np.imag(array)]) if np.iscomplexobj(array) else array
     return np.asarray(parts, order="C")
 
 
 def _decode(array: np.ndarray, like: Any) -> Any:
+    """The inverse of `_encode`, for a leaf of the same kind as `like`."""
     if _has_dtype(like, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))  # pyright: ignore
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(like))
     if _has_dtype(like, jnp.complexfloating) and array.shape[:1] == (2,):
         return array[0] + 1j * array[1]
     return array
