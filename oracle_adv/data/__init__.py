@@ -1,1 +1,1 @@
-"""Readers for users' data files."""
+"""Readers for users' data files, and the making of our own."""

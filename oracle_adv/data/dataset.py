@@ -2,18 +2,19 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import PyTree
 
 from ..core.arguments import check_count
-from .formats import Contents, open_file
-from .layouts import Layout, Part, choose_keys, recognise
-
-Frames = int | Iterable[int]
+from ..core.errors import Argument, ArgumentError
+from .contents import Contents
+from .formats import open_file
+from .layouts import Layout, Part, find_layout, samples_first
+from .names import Names, choose_names
+from .selection import MAX_CHANNELS, Frames, Samples, Selection, read_frames
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Dataset:
     """NumPy batches, with samples first, then any frames or channels, then x, y and z.
 
     Attributes:
-        inputs: Float64 if the file's are, and otherwise float32.
-        outputs: Their stored targets, or `None`.
+        inputs: The inputs, in float64 if the file's are, and otherwise in float32.
+        outputs: Their stored targets, or `None` if the file has none.
         attributes: What the file says about its problem, such as `viscosity`, `length`, `source`,
             and `time`, which runs from the first input frame to the last target frame.
     """
@@ -44,194 +45,185 @@ def load_dataset(
     values: tuple[float, float] | None = None,
     drop_endpoint: bool | None = None,
 ) -> Dataset:
-    """Reads `.npz`, `.npy`, `.mat`, `.pt` or HDF5. It runs no code from the file.
+    """Reads inputs and outputs from a `.npz`, `.npy`, `.mat`, `.pt` or HDF5 file.
 
-    Known layouts need no keywords. Where a file is ambiguous, the error says which to pass.
+    It runs no code from the file. Known layouts need no keywords. Where a file is ambiguous, the
+    error lists its arrays and says which keyword to pass.
 
     Args:
         path: The file. Of HDF5, MATLAB v7.3 and `.npy`, only the chosen part is read.
-        inputs: The name of the input array, or of a trajectory, or of a group of arrays.
-        outputs: The name of the output array, or of the trajectory that follows the inputs.
-        samples: How many to read from the start, or a slice, or a list of indices.
-        stride: Keeps every so many points along each space axis.
-        frames: Of a trajectory: the input's and the target's, each a number or several. Frame 0 is
-            the initial state. The default is `(0, -1)`.
+        inputs: The name of the input array, or of a trajectory, or of a group of arrays. By
+            default it is found from customary names, such as `x` and `y`.
+        outputs: The name of the output array, or of the trajectory that follows the inputs. By
+            default it is found in the same way, unless `inputs` is given.
+        samples: How many to read from the start, or a slice, or a list of indices. The default
+            is all of them.
+        stride: Keeps every so many points along each space axis. The default keeps all.
+        frames: Which frames of a trajectory are the input, and which the target. Each is a
+            number or several. Frame 0 is the initial state, and the default is `(0, -1)`.
         axes: A letter for each axis of the array that has the most: s for samples, t for
-            time, c for channels, and x, y and z. For instance `"stxy"`.
-        values: What false and true stand for in boolean inputs, such as `(3, 12)`.
+            time, c for channels, and x, y and z. For instance `"stxy"`. By default they are
+            worked out from the names and the shapes.
+        values: What false and true stand for in boolean inputs, such as `(3, 12)`. Such inputs
+            need it.
         drop_endpoint: Whether each space axis ends with a copy of its first point, to be dropped.
-            It must be given for data that looks so.
+            Data that looks so needs it.
     """
     check_count("stride", stride)
     with open_file(Path(path)) as file:
-        keys = choose_keys(file, inputs, outputs)
-        if any(key is not None and key not in file.arrays for key in keys):
-            if (stride, frames, axes, values, drop_endpoint or None) != (1, *[None] * 4):
-                raise ValueError("Of a group of arrays, only `samples` can be chosen.")
-            inside = lambda name: any(f"{name}/".startswith(f"{key}/") for key in keys)
-            if len({a.shape[:1] for name, a in file.arrays.items() if inside(name)}) > 1:
-                raise file.error("The arrays differ in their number of samples.")
-            return Dataset(*(key and _group(file, key, samples) for key in keys), {})  # pyright: ignore
-        layout = recognise(file, keys, axes, frames is not None)
-        parts = [part for part in (layout.inputs, layout.outputs) if part is not None]
-        if len({_length(file, part, "s") for part in parts}) > 1:
-            raise file.error(f"{keys[0]!r} and {keys[1]!r} differ in their number of samples.")
-        if (
-            drop_endpoint is None
-            and layout.periodic is None
-            and "format_version" not in file.arrays
-            and all(_wraps(file, p) for p in parts)
-        ):
-            raise ValueError(
-                f"The grid of {path} ends on a copy of its first point. If it is periodic, pass "
-                "`drop_endpoint=True`, since oracles leave that point out. `False` keeps it."
+        names = choose_names(file, inputs, outputs)
+        if any(name is not None and name not in file.arrays for name in names):
+            other_keywords = (frames, axes, values)
+            if stride != 1 or drop_endpoint or any(value is not None for value in other_keywords):
+                raise ArgumentError(
+                    "Of a group of arrays, only ", Argument("samples"), " can be chosen."
+                )
+            return _read_groups(file, names, samples)
+
+        layout = find_layout(file, names, axes, wants_frames=frames is not None)
+        if len({part.length(file, "s") for part in layout.parts}) > 1:
+            raise file.error(
+                f"{names.inputs!r} and {names.outputs!r} differ in their number of samples."
             )
-        reader = _Reader(file, layout, samples, stride, bool(drop_endpoint))
-        if layout.outputs is not None and "t" in layout.outputs.axes:
-            xs, ys, attributes = reader.trajectory((0, -1) if frames is None else frames)
-        elif frames is not None:
-            raise file.error("`frames` needs a time axis, and none is known. Name it with `axes=`.")
-        else:
-            assert layout.inputs is not None
-            xs, ys = reader.read(layout.inputs), layout.outputs and reader.read(layout.outputs)
-            attributes = {}
-    ys = None if ys is None else _real(ys, (0, 1) if ys.dtype == bool else None)
-    return Dataset(_real(xs, values), ys, layout.attributes | attributes)
+        if drop_endpoint is None:
+            _refuse_repeated_endpoint(file, layout)
+        selection = Selection(
+            file,
+            samples=samples,
+            stride=stride,
+            drop_endpoint=bool(drop_endpoint),
+            periodic=layout.periodic,
+        )
+        stored = _read_arrays(selection, layout, frames)
+    return Dataset(
+        inputs=_as_inputs(stored.inputs, values),
+        outputs=None if stored.outputs is None else _as_floats(stored.outputs),
+        attributes=stored.attributes,
+    )
 
 
-def _length(file: Contents, part: Part, letter: str) -> int:
-    return file.arrays[part.key].shape[part.axes.index(letter)] if letter in part.axes else 1
+def _read_arrays(
+    selection: Selection, layout: Layout, frames: tuple[Frames, Frames] | None
+) -> Dataset:
+    """Reads the inputs and the outputs, still in the file's dtypes."""
+    if layout.outputs is not None and "t" in layout.outputs.axes:
+        frames = (0, -1) if frames is None else frames
+        pair = read_frames(selection, layout, layout.outputs, frames)
+        time = {} if pair.time is None else {"time": pair.time}
+        return Dataset(pair.inputs, pair.outputs, layout.attributes | time)
+    if frames is not None:
+        raise selection.file.error(
+            Argument("frames"),
+            " needs a time axis, and none is known. Name it with ",
+            Argument("axes"),
+            ".",
+        )
+    assert layout.inputs is not None  # Only a trajectory comes without inputs.
+    return Dataset(
+        inputs=selection.read(layout.inputs),
+        outputs=None if layout.outputs is None else selection.read(layout.outputs),
+        attributes=layout.attributes,
+    )
 
 
-def _group(file: Contents, key: str, samples: Any) -> PyTree[np.ndarray]:
-    if key in file.arrays:
-        part = Part(key, "s" + "?" * (len(file.arrays[key].shape) - 1))
-        return _real(_Reader(file, Layout(part, None), samples, 1, False).read(part), None)
-    inside = [name.removeprefix(f"{key}/") for name in file.arrays if name.startswith(f"{key}/")]
-    names = dict.fromkeys(name.partition("/")[0] for name in inside)
-    parts = {name: _group(file, f"{key}/{name}", samples) for name in names}
-    positions = list(map(str, range(len(parts))))
-    return tuple(map(parts.get, positions)) if {*parts} == {*positions} else parts
+def _read_groups(file: Contents, names: Names, samples: Samples) -> Dataset:
+    """Reads inputs and outputs of which at least one is a group of arrays."""
+    prefixes = tuple(f"{name}/" for name in names if name is not None)
+    members = [stored for name, stored in file.arrays.items() if f"{name}/".startswith(prefixes)]
+    if len({stored.shape[:1] for stored in members}) > 1:
+        raise file.error("The arrays differ in their number of samples.")
+    selection = Selection(file, samples)
+
+    def read(name: str, is_input: bool) -> PyTree[np.ndarray]:
+        if name in file.arrays:
+            array = selection.read(samples_first(file, name))
+            return _as_inputs(array, values=None) if is_input else _as_floats(array)
+        children = {child: read(f"{name}/{child}", is_input) for child in _children(file, name)}
+        # A tuple is stored as a group whose members are numbered.
+        positions = [str(position) for position in range(len(children))]
+        if set(children) == set(positions):
+            return tuple(children[position] for position in positions)
+        return children
+
+    return Dataset(
+        inputs=read(names.inputs, is_input=True),
+        outputs=None if names.outputs is None else read(names.outputs, is_input=False),
+        attributes={},
+    )
 
 
-def _wraps(file: Contents, part: Part) -> bool:
+def _children(file: Contents, group: str) -> list[str]:
+    """The names of the arrays and groups directly inside a group, in the file's order."""
+    prefix = f"{group}/"
+    inside = [name.removeprefix(prefix) for name in file.arrays if name.startswith(prefix)]
+    return list(dict.fromkeys(name.partition("/")[0] for name in inside))
+
+
+def _refuse_repeated_endpoint(file: Contents, layout: Layout) -> None:
+    """Raises if the grid looks periodic with both ends stored, which the caller must decide."""
+    if layout.periodic is not None or file.is_ours:
+        return
+    if all(_repeats_endpoint(file, part) for part in layout.parts):
+        raise ArgumentError(
+            f"The grid of {file.path} ends on a copy of its first point. If it is periodic, pass ",
+            Argument("drop_endpoint", True),
+            ", since oracles leave that point out. To keep it, pass ",
+            Argument("drop_endpoint", False),
+            ".",
+        )
+
+
+def _repeats_endpoint(file: Contents, part: Part) -> bool:
     """Whether the ends of each long space axis agree far better than neighbouring points do."""
-    stored = file.arrays[part.key]
-    ends = {"s": slice(4), "t": slice(max(0, _length(file, part, "t") - 1), None)}
-    head = stored.read(tuple(ends.get(letter, slice(None)) for letter in part.axes))
-    long = [i for i, letter in enumerate(part.axes) if letter in "xyz?" and head.shape[i] > 8]
-    if head.dtype.kind != "f":
+    last_frame = max(0, part.length(file, "t") - 1)
+    limits = {"s": slice(4), "t": slice(last_frame, None)}
+    index = tuple(limits.get(letter, slice(None)) for letter in part.axes)
+    examples = file.arrays[part.name].read(index)
+    space_axes = [
+        axis
+        for axis, letter in enumerate(part.axes)
+        if letter in "xyz?" and examples.shape[axis] > MAX_CHANNELS
+    ]
+    if examples.dtype.kind != "f" or not space_axes:
         return False
-    step = lambda i, other: np.abs(head.take(0, i) - head.take(other, i)).max(initial=0)
-    return bool(long) and all(step(i, -1) < 1e-4 * step(i, 1) for i in long)
+
+    def gap_from_first(point: int, axis: int) -> float:
+        return np.abs(examples.take(0, axis) - examples.take(point, axis)).max(initial=0)
+
+    return all(gap_from_first(-1, axis) < 1e-4 * gap_from_first(1, axis) for axis in space_axes)
 
 
-def _real(array: np.ndarray, values: tuple[float, float] | None) -> np.ndarray:
+def _as_inputs(array: np.ndarray, values: tuple[float, float] | None) -> np.ndarray:
+    """Converts inputs to floats, with `values` in place of false and true."""
+    if values is None:
+        if array.dtype == bool:
+            raise ArgumentError(
+                "The inputs are boolean, and the file does not say what they stand for. Give the "
+                "numbers for false and true, as in ",
+                Argument("values", (3, 12)),
+                ".",
+            )
+        return _as_floats(array)
+    _require_real(array)
+    if len(values) != 2 or not ((array == 0) | (array == 1)).all():
+        raise ArgumentError(
+            Argument("values"), " is a pair, for inputs that hold only false and true."
+        )
+    low, high = np.array(values, np.float32)
+    return _as_floats(np.where(array, high, low))
+
+
+def _as_floats(array: np.ndarray) -> np.ndarray:
+    """Converts to a writable float32 or float64 array in C order, with a copy only if needed."""
+    _require_real(array)
+    is_double = array.dtype.kind == "f" and array.dtype.itemsize >= 8
+    dtype = np.float64 if is_double else np.float32
+    # A view of a few samples would keep all the others in memory.
+    is_partial_view = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
+    must_copy = is_partial_view or not array.flags.writeable
+    return np.array(array, dtype, order="C", copy=True if must_copy else None)
+
+
+def _require_real(array: np.ndarray) -> None:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"The data has dtype {array.dtype}, but must hold real numbers.")
-    if values is not None:
-        if len(values) != 2 or not np.isin(array, (0, 1)).all():
-            raise ValueError("`values` is a pair, for inputs that hold only false and true.")
-        return np.where(array, *np.array(values[::-1], np.float32))
-    if array.dtype == bool:
-        raise ValueError(
-            "The inputs are boolean, and the file does not say what they stand for. Pass "
-            "`values=(low, high)`, such as `(3, 12)`."
-        )
-    double = array.dtype.kind == "f" and array.dtype.itemsize >= 8
-    return np.require(array, np.float64 if double else np.float32, ["C", "W", "E"])
-
-
-@dataclasses.dataclass
-class _Reader:
-    file: Contents
-    layout: Layout
-    samples: Any
-    stride: int
-    drop_endpoint: bool
-
-    def read(self, part: Part, frame: int = 0) -> np.ndarray:
-        """The chosen samples and points of an array, at one entry of its time axis."""
-        stored = self.file.arrays[part.key]
-        rows = self._rows(_length(self.file, part, "s"))
-        wanted, order = np.unique(rows, return_inverse=True)
-        steps = np.unique(np.diff(wanted))
-        evenly = slice(wanted[0], wanted[-1] + 1, steps[0] if steps.size else 1)
-        fixed = {
-            "s": evenly if steps.size < 2 else wanted.tolist(),
-            "t": frame,
-            "c": slice(None),
-            "1": 0,
-        }
-        pairs = zip(part.axes, stored.shape, strict=True)
-        array = stored.read(
-            tuple(fixed[a] if a in fixed else self._points(part, a, n) for a, n in pairs)
-        )
-        letters = part.axes.replace("t", "").replace("1", "")
-        array = array.transpose(np.argsort(["scxyz?".index(a) for a in letters], stable=True))
-        array = array if "s" in letters else array[None]
-        return array if np.array_equal(rows, wanted) else array[order]
-
-    def _rows(self, size: int) -> np.ndarray:
-        samples = slice(None) if self.samples is None else self.samples
-        if isinstance(samples, int | np.integer):
-            check_count("samples", samples)  # pyright: ignore
-            samples = range(samples) if samples <= size else [samples - 1]
-        try:
-            rows = np.arange(size)[samples]
-        except IndexError as error:
-            raise self.file.error(
-                f"`samples={self.samples!r:.40}` does not fit {size} samples."
-            ) from error
-        if rows.ndim != 1 or not rows.size:
-            raise self.file.error(f"`samples={self.samples!r:.40}` chooses none of {size} samples.")
-        return rows
-
-    def _points(self, part: Part, letter: str, size: int) -> slice:
-        if size == 1 or (self.stride == 1 and not self.drop_endpoint):
-            return slice(None)
-        unknown = {
-            n for a, n in zip(part.axes, self.file.arrays[part.key].shape, strict=True) if a == "?"
-        }
-        if letter == "?" and (size <= 8 or len(unknown - {1}) > 1):
-            raise self.file.error(
-                f"The axis of length {size} in {part.key!r} may not be space. Name the axes with "
-                "`axes=`, such as 'scx': s is samples, t time and c channels."
-            )
-        size -= self.drop_endpoint
-        periodic = self.drop_endpoint or self.layout.periodic
-        spans = {None: (size, size - 1), True: (size,), False: (size - 1,)}[periodic]
-        if all(span % self.stride for span in spans):
-            raise ValueError(
-                f"`stride={self.stride}` would change the domain: on {size} points it must divide "
-                f"{' or '.join(map(str, spans))}."
-            )
-        return slice(0, size, self.stride)
-
-    def trajectory(self, frames: tuple[Frames, Frames]) -> tuple[np.ndarray, np.ndarray, dict]:
-        """The input and target frames, and the time between them."""
-        layout = self.layout
-        assert layout.outputs is not None
-        count = _length(self.file, layout.outputs, "t") + layout.first_frame
-        if not isinstance(frames, tuple | list) or len(frames) != 2:
-            raise ValueError(
-                f"`frames` is a pair, such as `(0, -1)` or `(range(10), 19)`, not {frames}."
-            )
-        numbers = [list(side) if isinstance(side, Iterable) else [side] for side in frames]
-        if not all(side and all(-count <= n < count for n in side) for side in numbers):
-            raise self.file.error(f"`frames={frames}` does not fit frames 0 to {count - 1}.")
-
-        def frame(number: int) -> np.ndarray:
-            if number == 0 and layout.inputs is not None:
-                return self.read(layout.inputs)
-            return self.read(layout.outputs, number - layout.first_frame)  # pyright: ignore
-
-        stacks = [np.stack([frame(int(n) % count) for n in side], axis=1) for side in numbers]
-        xs, ys = (
-            a if isinstance(side, Iterable) else a[:, 0]
-            for a, side in zip(stacks, frames, strict=True)
-        )
-        if layout.times is None or len(layout.times) < count:
-            return xs, ys, {}
-        first, last = layout.times[[numbers[0][0] % count, numbers[1][-1] % count]]
-        return xs, ys, {"time": float(last - first)}

@@ -1,9 +1,10 @@
-"""The arrays in a file, by name, read only when they are sliced."""
+"""One reader for each file format. Where the format allows, values are read only when needed."""
 
 import contextlib
 import dataclasses
 import functools
 import pickle
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,112 +12,139 @@ from typing import Any
 import numpy as np
 
 from ..core.extras import require_extra
+from .contents import Contents, Index, StoredArray
 
 
-@dataclasses.dataclass(frozen=True)
-class Stored:
-    """One array, with its axes in the order that its author saw."""
-
-    shape: tuple[int, ...]
-    read: Callable[[tuple], np.ndarray]  # From one slice, integer or sorted list for each axis.
-
-    def whole(self) -> np.ndarray:
-        """All of it."""
-        return self.read((slice(None),) * len(self.shape))
-
-
-@dataclasses.dataclass(frozen=True)
-class Contents:
-    """A file's arrays. Single numbers count as attributes too."""
-
-    path: Path
-    arrays: dict[str, Stored]
-    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def number(self, name: str) -> float | None:
-        """A single number of the file, if it has one of that name."""
-        stored = self.arrays.get(name)
-        value = (
-            stored.whole() if stored and np.prod(stored.shape) == 1 else self.attributes.get(name)
-        )
-        return None if value is None else float(np.ravel(value)[0])
-
-    def vector(self, name: str) -> np.ndarray | None:
-        """A list of coordinates, if it has one of that name."""
-        stored = self.arrays.get(name)
-        is_list = stored and max(stored.shape, default=0) == np.prod(stored.shape)
-        return np.ravel(stored.whole()).astype(float) if stored and is_list else None
-
-    def error(self, problem: str) -> ValueError:
-        """An error that also lists what the file holds."""
-        listed = [f"{name!r} {stored.shape}" for name, stored in self.arrays.items()]
-        listed = listed or ["no plain arrays of numbers"]
-        more = f" and {len(listed) - 20} more" * (len(listed) > 20)
-        return ValueError(f"{problem} {self.path} holds {', '.join(listed[:20])}{more}.")
+@contextlib.contextmanager
+def open_file(path: Path) -> Iterator[Contents]:
+    """Opens a file with the reader for its suffix. Its arrays can be read until the block ends."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise ValueError(f"{path} must end in one of {', '.join(_READERS)}.")
+    with contextlib.ExitStack() as open_files:
+        with _errors_name(path):
+            contents = reader(path, open_files)
+        # Damage may show only when values are read, so each `read` is decorated in the same way.
+        arrays = {
+            name: StoredArray(stored.shape, _errors_name(path)(stored.read))
+            for name, stored in contents.arrays.items()
+        }
+        yield dataclasses.replace(contents, arrays=arrays)
 
 
-def _in_memory(array: Any) -> Stored:
-    return Stored(tuple(array.shape), lambda index: _index(array, index))
+@contextlib.contextmanager
+def _errors_name(path: Path) -> Iterator[None]:
+    """Adds the path to errors. Each library has its own ways to refuse a file, and few name it."""
+    try:
+        yield
+    except (ImportError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} cannot be read as a {path.suffix} file. {error}") from error
 
 
-def _index(array: Any, index: tuple) -> np.ndarray:
-    # NumPy moves axes when a list and an integer meet in one index, so take the list apart.
-    view = array[tuple(slice(None) if isinstance(i, list) else i for i in index)]
-    kept = [i for i in index if not isinstance(i, int)]
-    return np.asarray(view[tuple(i if isinstance(i, list) else slice(None) for i in kept)])
+def _select(array: np.ndarray, index: Index) -> np.ndarray:
+    # NumPy moves axes when a list and an integer meet in one index, so the list is applied last.
+    view = array[tuple(slice(None) if isinstance(entry, list) else entry for entry in index)]
+    remaining = [entry for entry in index if not isinstance(entry, int)]
+    lists = tuple(entry if isinstance(entry, list) else slice(None) for entry in remaining)
+    return np.asarray(view[lists])
 
 
-def _npy(path: Path, _: contextlib.ExitStack) -> Contents:
+def _in_memory(array: np.ndarray) -> StoredArray:
+    return StoredArray(array.shape, functools.partial(_select, array))
+
+
+def _loaded_on_first_use(shape: tuple[int, ...], load: Callable[[], np.ndarray]) -> StoredArray:
+    """An array of a format that can only load it whole."""
+    load_once = functools.cache(load)
+    return StoredArray(shape, lambda index: _select(load_once(), index))
+
+
+def _open_npy(path: Path, _open_files: contextlib.ExitStack) -> Contents:
     return Contents(path, {"array": _in_memory(np.lib.format.open_memmap(path, mode="r"))})
 
 
-def _npz(path: Path, stack: contextlib.ExitStack) -> Contents:
-    file = stack.enter_context(np.lib.npyio.NpzFile(path, allow_pickle=False))  # pyright: ignore
+def _open_npz(path: Path, open_files: contextlib.ExitStack) -> Contents:
+    archive = open_files.enter_context(zipfile.ZipFile(path))
+
+    def load(member: str) -> np.ndarray:
+        with archive.open(member) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
     arrays = {}
-    for name in file.files:
-        with contextlib.suppress(ValueError):  # Python objects, which only a pickle could load.
-            arrays[name] = _in_memory(file[name])
-    if file.files and not arrays:
+    for member in archive.namelist():
+        shape = _npz_member_shape(archive, member)
+        if shape is not None:
+            name = member.removesuffix(".npy")
+            arrays[name] = _loaded_on_first_use(shape, functools.partial(load, member))
+    if archive.namelist() and not arrays:
         raise ValueError("It holds Python objects, which are never loaded. Save plain arrays.")
     return Contents(path, arrays)
 
 
-def _hdf5(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _npz_member_shape(archive: zipfile.ZipFile, member: str) -> tuple[int, ...] | None:
+    """The shape in a member's header, or `None` if the member is not a plain array."""
+    with archive.open(member) as file:
+        try:
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+        except ValueError:
+            return None
+    return None if dtype.hasobject else shape
+
+
+def _open_hdf5(path: Path, open_files: contextlib.ExitStack) -> Contents:
     h5py = require_extra("h5py", "data", "Reading HDF5 and MATLAB v7.3 files")
-    file, arrays = stack.enter_context(h5py.File(path, "r")), {}
+    file = open_files.enter_context(h5py.File(path, "r"))
+    arrays = {}
 
     def visit(name: str, node: Any) -> None:
+        # MATLAB keeps the contents of its cells under names that start with "#".
         if not isinstance(node, h5py.Dataset) or name.startswith("#") or node.shape is None:
             return
-        if (kind := node.attrs.get("MATLAB_class")) is None:
-            arrays[name] = Stored(node.shape, lambda index: np.asarray(node[index]))
-        elif kind not in (b"char", b"cell"):  # MATLAB reverses the axes, and has no booleans.
-            dtype = bool if kind == b"logical" else None
-            arrays[name] = Stored(
-                node.shape[::-1], lambda index: np.asarray(node[index[::-1]], dtype).T
-            )
+        matlab_class = node.attrs.get("MATLAB_class")
+        if matlab_class is None:
+            arrays[name] = StoredArray(node.shape, lambda index: np.asarray(node[index]))
+        elif matlab_class not in (b"char", b"cell"):
+            arrays[name] = _from_matlab(node, is_boolean=matlab_class == b"logical")
 
     file.visititems(visit)
     return Contents(path, arrays, dict(file.attrs))
 
 
-def _mat(path: Path, stack: contextlib.ExitStack) -> Contents:
-    import scipy.io
+def _from_matlab(dataset: Any, is_boolean: bool) -> StoredArray:
+    """An HDF5 dataset from MATLAB, which reverses the axes and stores booleans as integers."""
 
-    if scipy.io.matlab.matfile_version(path)[0] == 2:
-        return _hdf5(path, stack)
-    load = functools.cache(
-        lambda name: scipy.io.loadmat(path, variable_names=name, mat_dtype=True)[name]
-    )
+    def read(index: Index) -> np.ndarray:
+        return np.asarray(dataset[index[::-1]], bool if is_boolean else None).T
+
+    return StoredArray(dataset.shape[::-1], read)
+
+
+def _open_mat(path: Path, open_files: contextlib.ExitStack) -> Contents:
+    import scipy.io  # It is slow to import, and only this format needs it.
+
+    major_version, _ = scipy.io.matlab.matfile_version(path)
+    if major_version == 2:  # What MATLAB calls v7.3.
+        return _open_hdf5(path, open_files)
+
+    def load(name: str) -> np.ndarray:
+        return scipy.io.loadmat(path, variable_names=name, mat_dtype=True)[name]
+
     arrays = {
-        name: Stored(shape, lambda index, name=name: _index(load(name), index))
-        for name, shape, kind in scipy.io.whosmat(path)
-        if kind not in ("char", "cell", "struct", "sparse", "object")
+        name: _loaded_on_first_use(shape, functools.partial(load, name))
+        for name, shape, matlab_class in scipy.io.whosmat(path)
+        if matlab_class not in ("char", "cell", "struct", "sparse", "object")
     }
     return Contents(path, arrays)
 
 
-def _torch(path: Path, _: contextlib.ExitStack) -> Contents:
+def _open_torch(path: Path, _open_files: contextlib.ExitStack) -> Contents:
     torch = require_extra("torch", "torch", "Reading `.pt` files")
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -125,50 +153,30 @@ def _torch(path: Path, _: contextlib.ExitStack) -> Contents:
             "It holds more than tensors and numbers, and other objects are never loaded. Save a "
             "dictionary of tensors."
         ) from error
+    arrays = {}
 
-    def walk(name: str, node: Any) -> Iterator[tuple[str, Stored]]:
+    def visit(name: str, node: Any) -> None:
         if isinstance(node, Mapping | list | tuple):
-            for key, part in node.items() if isinstance(node, Mapping) else enumerate(node):
-                yield from walk(f"{name}/{key}".removeprefix("/"), part)
+            children = node.items() if isinstance(node, Mapping) else enumerate(node)
+            for key, child in children:
+                visit(f"{name}/{key}".removeprefix("/"), child)
         elif isinstance(node, torch.Tensor):
-            node = node.float() if node.dtype == torch.bfloat16 else node
-            yield name or "array", _in_memory(node.numpy(force=True))
+            tensor = node.float() if node.dtype == torch.bfloat16 else node  # NumPy lacks it.
+            arrays[name or "array"] = _in_memory(tensor.numpy(force=True))
         elif isinstance(node, int | float):
-            yield name, _in_memory(np.array(node))
+            arrays[name] = _in_memory(np.array(node))
 
-    return Contents(path, dict(walk("", saved)))
+    visit("", saved)
+    return Contents(path, arrays)
 
 
 _READERS = {
-    **{".npy": _npy, ".npz": _npz, ".mat": _mat},
-    **{".pt": _torch, ".pth": _torch},
-    **{".h5": _hdf5, ".hdf5": _hdf5, ".hdf": _hdf5},
+    ".npy": _open_npy,
+    ".npz": _open_npz,
+    ".mat": _open_mat,
+    ".pt": _open_torch,
+    ".pth": _open_torch,
+    ".h5": _open_hdf5,
+    ".hdf5": _open_hdf5,
+    ".hdf": _open_hdf5,
 }
-
-
-@contextlib.contextmanager
-def open_file(path: Path) -> Iterator[Contents]:
-    """The contents of a file, by its suffix."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    if (reader := _READERS.get(path.suffix.lower())) is None:
-        raise ValueError(f"{path} must end in one of {', '.join(_READERS)}.")
-    with contextlib.ExitStack() as stack:
-        with _naming(path):
-            contents = reader(path, stack)
-        arrays = {
-            name: Stored(stored.shape, _naming(path)(stored.read))
-            for name, stored in contents.arrays.items()
-        }
-        yield dataclasses.replace(contents, arrays=arrays)
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """Each library has its own ways to refuse a file, and few of them name it."""
-    try:
-        yield
-    except (ImportError, PermissionError, MemoryError):
-        raise
-    except Exception as error:
-        raise ValueError(f"{path} cannot be read as a {path.suffix} file. {error}") from error

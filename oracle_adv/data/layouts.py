@@ -1,183 +1,264 @@
-"""Which arrays of a file are the inputs and outputs, and what their axes mean."""
+"""What the axes of a file's inputs and outputs mean."""
 
 import dataclasses
 import math
 
 import numpy as np
 
-from ..storage.pairs import FORMAT_VERSION
-from .formats import Contents
-
-_PAIRS = [
-    ("inputs", "outputs"),
-    ("input", "output"),
-    ("x", "y"),
-    ("a", "u"),
-    ("coeff", "sol"),
-    ("nu", "tensor"),
-]
+from ..core.errors import Argument, ArgumentError
+from .contents import Contents, StoredArray
+from .names import Names
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """An array, and a letter for each axis: s, t, c, x, y, z, `1` to drop, `?` if unknown."""
+    """One of the arrays to read, and the meaning of its axes.
 
-    key: str
+    Attributes:
+        name: Its name in the file.
+        axes: A letter for each axis: s for samples, t for time, c for channels, and x, y and z.
+            An axis marked `1` is dropped, and one marked `?` has an unknown meaning.
+    """
+
+    name: str
     axes: str
+
+    def length(self, file: Contents, letter: str) -> int:
+        """The length of one axis, or 1 if the array lacks it."""
+        if letter not in self.axes:
+            return 1
+        return file.arrays[self.name].shape[self.axes.index(letter)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Inputs and outputs; or a trajectory as `outputs`, with or without its start as `inputs`."""
+    """How to read a file.
+
+    Attributes:
+        inputs: The inputs, or a trajectory's initial states. It is `None` if the file has only
+            the trajectory.
+        outputs: The outputs, or a trajectory if it has a time axis, or `None`.
+        first_frame: The frame that the trajectory's first entry is. It is 1 if the initial
+            state is stored only in `inputs`.
+        times: The time of each frame, if the file says.
+        periodic: Whether the grid is periodic, or `None` if that is unknown.
+        attributes: What the file says about its problem.
+    """
 
     inputs: Part | None
     outputs: Part | None
-    first_frame: int = 0  # The frame that the trajectory's first entry is.
-    times: np.ndarray | None = None  # Of the frames.
+    first_frame: int = 0
+    times: np.ndarray | None = None
     periodic: bool | None = None
     attributes: dict[str, float] = dataclasses.field(default_factory=dict)
 
-
-def choose_keys(file: Contents, inputs: str | None, outputs: str | None) -> tuple[str, str | None]:
-    """The names of the two. The second is `None` for inputs alone, or for one trajectory."""
-    groups = {name.partition("/")[0] for name in file.arrays}
-    for option, key in (("inputs", inputs), ("outputs", outputs)):
-        if key is not None and key not in {*file.arrays, *groups}:
-            raise file.error(f"`{option}={key!r}` names no array.")
-    if inputs is not None:
-        return inputs, outputs
-    if (version := file.number("format_version")) is not None and "inputs" in groups:
-        if version > FORMAT_VERSION:
-            raise ValueError(f"{file.path} has format version {version:g}. Upgrade oracle-adv.")
-        return "inputs", "outputs"
-    names, size = {*file.arrays, *groups}, lambda name: math.prod(file.arrays[name].shape)
-    folders = {name[: name.rfind("/") + 1] for name in names}
-    pairs = [(f + a, f + b) for f in sorted(folders) for a, b in _PAIRS if {f + a, f + b} <= names]
-    # Coordinates are often called x and y too. The data beside them is then at least as large.
-    is_grid = lambda x, y: (
-        x.endswith("x")
-        and x in file.arrays
-        and any(size(name) >= max(size(x), 2) for name in file.arrays.keys() - {x, y})
-    )
-    pairs = [pair for pair in pairs if not is_grid(*pair) and outputs in (None, pair[1])]
-    if len(pairs) == 1:
-        return pairs[0]
-    rest = [name for name in file.arrays if name != outputs]
-    if outputs or _has_grid(file):
-        rest = [name for name in rest if size(name) > max(file.arrays[name].shape, default=1)]
-    if len(rest) == 1:
-        return rest[0], outputs
-    raise file.error("Say which arrays to read, with `inputs=` and `outputs=`.")
+    @property
+    def parts(self) -> list[Part]:
+        return [part for part in (self.inputs, self.outputs) if part is not None]
 
 
-def _has_grid(file: Contents) -> bool:
-    return any(name in file.arrays for name in ("x", "t", "x-coordinate"))
+def samples_first(file: Contents, name: str) -> Part:
+    """An array whose first axis is the samples, and whose other axes stay as they are."""
+    return Part(name, "s" + "?" * (file.arrays[name].ndim - 1))
 
 
-def recognise(
-    file: Contents, keys: tuple[str, str | None], axes: str | None, wants_frames: bool
-) -> Layout:
-    """The layout of these arrays, from `axes` if it is given, and else from what the file shows."""
-    first, second = keys
-    larger = max((second or first, first), key=lambda key: len(file.arrays[key].shape))
-    shape = file.arrays[larger].shape
-    if axes is not None and (len({*axes} & {*"stcxyz"}) != len(shape) or len(axes) != len(shape)):
-        raise ValueError(
-            f"`axes={axes!r}` needs one letter for each axis of {larger!r} {shape}: s for "
-            "samples, t for time, c for channels, and x, y and z."
+def find_layout(file: Contents, names: Names, axes: str | None, wants_frames: bool) -> Layout:
+    """The layout of the named arrays: from `axes` if it is given, else from what the file shows."""
+    if axes is not None:
+        _check_axes(file, names, axes)
+    if names.outputs is None:
+        return _one_array(file, names.inputs, axes, wants_frames)
+    return _two_arrays(file, names.inputs, names.outputs, axes)
+
+
+def _check_axes(file: Contents, names: Names, axes: str) -> None:
+    name = names.outputs or names.inputs
+    if file.arrays[names.inputs].ndim > file.arrays[name].ndim:
+        name = names.inputs
+    stored = file.arrays[name]
+    distinct_letters = set(axes) & set("stcxyz")
+    if not len(axes) == len(distinct_letters) == stored.ndim:
+        raise ArgumentError(
+            Argument("axes", axes),
+            f" needs one letter for each axis of {name!r} {stored.shape}: s for samples, t for "
+            "time, c for channels, and x, y and z.",
         )
-    if second is None:
-        return _one_array(file, first, axes, wants_frames)
-    return _two_arrays(file, first, second, axes)
 
 
-def _ambiguous(file: Contents, key: str) -> ValueError:
-    rank = len(file.arrays[key].shape)
-    options = {1: ["s", "x"], 2: ["sx", "tx"], 3: ["sxy", "stx", "scx"]}
-    options = options.get(
-        rank, [f"s{k}{'xyz'[: rank - 2]}" for k in "tc"] + [f"s{'xyz'[: rank - 2]}t"]
+def _ambiguous(file: Contents, name: str) -> ArgumentError:
+    ndim = file.arrays[name].ndim
+    space = "xyz"[: ndim - 2]
+    examples = {1: ["s", "x"], 2: ["sx", "tx"], 3: ["sxy", "stx", "scx"]}.get(
+        ndim, [f"st{space}", f"sc{space}", f"s{space}t"]
     )
     return file.error(
-        f"The axes of {key!r} are ambiguous. Name them with `axes=`, such as "
-        f"{' or '.join(map(repr, options))}: s is samples, t time and c channels."
+        f"The axes of {name!r} are ambiguous. Name them with ",
+        Argument("axes"),
+        f", such as {' or '.join(map(repr, examples))}: s is samples, t time and c channels.",
     )
 
 
-def _one_array(file: Contents, key: str, axes: str | None, wants_frames: bool) -> Layout:
-    shape = file.arrays[key].shape
-    if key == "tensor" and len(shape) == 3 and (x := file.vector("x-coordinate")) is not None:
-        times, nu = file.vector("t-coordinate"), file.number("Nu")
-        attributes = {"length": float(len(x) * (x[1] - x[0]))}
-        if nu is not None:  # PDEBench's Burgers. Its older files start left of zero.
-            attributes |= {"viscosity": nu / math.pi, "flux_factor": 2.0 if x[0] < 0 else 1.0}
-        return Layout(None, Part(key, axes or "stx"), 0, times, True, attributes)
-    x, times = file.vector("x"), file.vector("t")
-    if axes is None and len(shape) == 2 and x is not None and times is not None:
-        if len(x) == len(times) or {len(x), len(times)} != {*shape}:
-            raise _ambiguous(file, key)
-        axes = "xt" if shape[0] == len(x) else "tx"
+def _one_array(file: Contents, name: str, axes: str | None, wants_frames: bool) -> Layout:
+    """The layout of inputs alone, or of a trajectory that includes its initial states."""
+    if axes is None and file.is_ours and not wants_frames:
+        return Layout(inputs=samples_first(file, name), outputs=None)
+    if name == "tensor" and file.arrays[name].ndim == 3:
+        x = file.vector("x-coordinate")
+        if x is not None:
+            return _pdebench_1d(file, Part(name, axes or "stx"), x)
     if axes is None:
-        fits = []
-        if len(shape) == 2 or (len(shape) == 3 and shape[1] == shape[2]):
-            fits += [] if wants_frames else ["s" + "?" * (len(shape) - 1)]
-        if len(shape) == 4 and wants_frames:  # Nothing else tells time from channels, or from z.
-            fits += ["stxy"] * (shape[2] == shape[3]) + ["sxyt"] * (shape[1] == shape[2])
-        if len(fits) != 1 or (not wants_frames and times is not None and len(times) in shape[1:]):
-            raise _ambiguous(file, key)
-        axes = str(fits[0])
-    return Layout(None, Part(key, axes), 0, times) if "t" in axes else Layout(Part(key, axes), None)
-
-
-def _two_arrays(file: Contents, first: str, second: str, axes: str | None) -> Layout:
-    start, shape = file.arrays[first].shape, file.arrays[second].shape
-    unknown = lambda key, shape: Part(key, "s" + "?" * (len(shape) - 1))
-    attributes = {"viscosity": visc} if (visc := file.number("visc")) is not None else {}
-    if axes is None and (first, second) == ("coeff", "sol") and len(shape) == 3:
-        return Layout(Part(first, "sxy"), Part(second, "sxy"), periodic=False)
-    if axes is None and (first, second) == ("nu", "tensor") and shape[1:] == (1, *start[1:]):
-        attributes = {"source": beta} if (beta := file.number("beta")) is not None else {}
-        return Layout(Part(first, "sxy"), Part(second, "s1xy"), attributes=attributes)
-
-    extra = [
-        i for i in range(1, len(shape)) if len(start) > 1 and shape[:i] + shape[i + 1 :] == start
-    ]
-    if axes is None and shape == (1, *start[:1]) != start:  # MATLAB's row of scalar outputs.
-        return Layout(unknown(first, start), Part(second, "1s"), attributes=attributes)
-    if axes is not None and len(start) > len(shape):
-        if len(own := axes.replace("c", "")) != len(shape) or "t" in axes:
-            raise file.error(f"`axes={axes!r}` does not fit {second!r}.")
-        return Layout(Part(first, axes), Part(second, own), attributes=attributes)
-    if axes is None and (not extra or "format_version" in file.arrays):
-        return Layout(unknown(first, start), unknown(second, shape), attributes=attributes)
-    head = lambda key, fixed: file.arrays[key].read(
-        tuple(0 if i in fixed else slice(None) for i in range(len(file.arrays[key].shape)))
-    )
-
-    def repeats(s: int, t: int) -> bool:
-        initial = head(first, (s - (0 <= t < s),)).astype(float)
-        return bool(np.abs(head(second, (s, t)) - initial).max() <= 1e-4 * np.abs(initial).max())
-
-    # The FNO generators: Burgers leaves frame 0 blank, and Navier-Stokes starts after it.
-    blank = lambda s, t: second == "output" and not head(second, (s, t)).any()
-    times = file.vector("t")
-    if axes is None:
-        fits = [i for i in extra if shape[i] > 1 and (repeats(0, i) or blank(0, i))]
-        if (first, second) == ("a", "u") and times is not None and len(times) == shape[-1]:
-            fits = extra[-1:] if extra[-1] == len(shape) - 1 else fits
-        if len(fits) != 1:
-            raise _ambiguous(file, second)
-        space = "xyz"[: len(start) - 1]
-        axes = "s" + space[: fits[0] - 1] + "t" + space[fits[0] - 1 :]
-    own = axes if len(start) == len(axes) else axes.replace("t", "")
-    own = own if len(start) == len(own) else own.replace("c", "")
-    if len(start) != len(own) or "t" in own:
-        raise file.error(
-            f"`axes={axes!r}` does not fit {first!r}. For one trajectory, pass only `inputs=`."
-        )
-    skipped = False
+        axes = _guess_axes(file, name, wants_frames)
     if "t" in axes:
-        s, t = axes.find("s"), axes.index("t")
-        skipped = own != axes.replace("t", "") or not (repeats(s, t) or blank(s, t))
-        if times is not None and skipped:
-            times = np.r_[0, times]
-    return Layout(Part(first, own), Part(second, axes), int(skipped), times, attributes=attributes)
+        return Layout(inputs=None, outputs=Part(name, axes), times=file.vector("t"))
+    return Layout(inputs=Part(name, axes), outputs=None)
+
+
+def _pdebench_1d(file: Contents, trajectory: Part, x: np.ndarray) -> Layout:
+    attributes = {"length": float(len(x) * (x[1] - x[0]))}
+    nu = file.number("Nu")
+    if nu is not None:  # Burgers. The older files, with twice the flux, start left of zero.
+        attributes["viscosity"] = nu / math.pi
+        attributes["flux_factor"] = 2.0 if x[0] < 0 else 1.0
+    return Layout(
+        inputs=None,
+        outputs=trajectory,
+        times=file.vector("t-coordinate"),
+        periodic=True,
+        attributes=attributes,
+    )
+
+
+def _guess_axes(file: Contents, name: str, wants_frames: bool) -> str:
+    """The axes of a lone array, if its shape and the file's coordinates allow only one reading."""
+    shape = file.arrays[name].shape
+    x = file.vector("x")
+    times = file.vector("t")
+    if len(shape) == 2 and x is not None and times is not None:
+        if len(x) != len(times) and {len(x), len(times)} == set(shape):
+            return "xt" if shape[0] == len(x) else "tx"
+    elif wants_frames:
+        # Only the wish for frames tells time from channels, or from z. The grid must be square.
+        if len(shape) == 4 and shape[1] != shape[3] and shape[2] in (shape[1], shape[3]):
+            return "stxy" if shape[2] == shape[3] else "sxyt"
+    else:
+        is_line_or_square = len(shape) == 2 or (len(shape) == 3 and shape[1] == shape[2])
+        may_have_time = times is not None and len(times) in shape[1:]
+        if is_line_or_square and not may_have_time:
+            return samples_first(file, name).axes
+    raise _ambiguous(file, name)
+
+
+def _two_arrays(file: Contents, inputs: str, outputs: str, axes: str | None) -> Layout:
+    """The layout of inputs and outputs, or of initial states and their trajectories."""
+    input_shape = file.arrays[inputs].shape
+    output_shape = file.arrays[outputs].shape
+    if axes is not None:
+        layout = _with_axes(file, inputs, outputs, axes)
+    elif file.is_ours:
+        layout = Layout(samples_first(file, inputs), samples_first(file, outputs))
+    elif (inputs, outputs) == ("coeff", "sol") and len(input_shape) == len(output_shape) == 3:
+        return Layout(Part(inputs, "sxy"), Part(outputs, "sxy"), periodic=False)  # FNO's Darcy.
+    elif (inputs, outputs) == ("nu", "tensor") and output_shape[1:] == (1, *input_shape[1:]):
+        source = _attribute(file, "source", stored_as="beta")  # PDEBench's Darcy.
+        return Layout(Part(inputs, "sxy"), Part(outputs, "s1xy"), attributes=source)
+    elif output_shape == (1, *input_shape[:1]) != input_shape:  # MATLAB's row of scalars.
+        layout = Layout(samples_first(file, inputs), Part(outputs, "1s"))
+    elif _extra_axes(input_shape, output_shape):
+        layout = _with_axes(file, inputs, outputs, _guess_trajectory_axes(file, inputs, outputs))
+    else:
+        layout = Layout(samples_first(file, inputs), samples_first(file, outputs))
+    return dataclasses.replace(layout, attributes=_attribute(file, "viscosity", stored_as="visc"))
+
+
+def _attribute(file: Contents, name: str, stored_as: str) -> dict[str, float]:
+    value = file.number(stored_as)
+    return {} if value is None else {name: value}
+
+
+def _extra_axes(input_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> list[int]:
+    """The axes of the outputs that may be time, since without one they have the inputs' shape."""
+    if len(input_shape) < 2:
+        return []
+    return [
+        axis
+        for axis in range(1, len(output_shape))
+        if output_shape[:axis] + output_shape[axis + 1 :] == input_shape
+    ]
+
+
+def _guess_trajectory_axes(file: Contents, inputs: str, outputs: str) -> str:
+    """The axes of outputs that have one more than the inputs, if the file shows it to be time."""
+    input_shape = file.arrays[inputs].shape
+    output_shape = file.arrays[outputs].shape
+    extra_axes = _extra_axes(input_shape, output_shape)
+    space = "xyz"[: len(input_shape) - 1]
+
+    # FNO's Navier-Stokes generator puts time last, and starts after the initial state.
+    times = file.vector("t")
+    has_times = times is not None and len(times) == output_shape[-1]
+    if (inputs, outputs) == ("a", "u") and has_times and len(output_shape) - 1 in extra_axes:
+        return f"s{space}t"
+
+    time_axes = [
+        axis
+        for axis in extra_axes
+        if output_shape[axis] > 1
+        and _has_frame_zero(file, inputs, outputs, sample_axis=0, time_axis=axis)
+    ]
+    if len(time_axes) != 1:
+        raise _ambiguous(file, outputs)
+    before = time_axes[0] - 1
+    return f"s{space[:before]}t{space[before:]}"
+
+
+def _with_axes(file: Contents, inputs: str, outputs: str, axes: str) -> Layout:
+    """The layout when `axes` describes the array with more axes. The other lacks t, c or both."""
+    input_ndim = file.arrays[inputs].ndim
+    output_ndim = file.arrays[outputs].ndim
+    if input_ndim > output_ndim:
+        output_axes = axes.replace("c", "")
+        if len(output_axes) != output_ndim or "t" in axes:
+            raise file.error(Argument("axes", axes), f" does not fit {outputs!r}.")
+        return Layout(Part(inputs, axes), Part(outputs, output_axes))
+
+    input_axes = axes
+    for letter in "tc":
+        if len(input_axes) != input_ndim:
+            input_axes = input_axes.replace(letter, "")
+    if len(input_axes) != input_ndim or "t" in input_axes:
+        raise file.error(
+            Argument("axes", axes),
+            f" does not fit {inputs!r}. For one trajectory, pass only ",
+            Argument("inputs"),
+            ".",
+        )
+
+    layout = Layout(Part(inputs, input_axes), Part(outputs, axes), times=file.vector("t"))
+    if "t" not in axes:
+        return layout
+    frames_match_inputs = input_axes == axes.replace("t", "")
+    if frames_match_inputs and _has_frame_zero(
+        file, inputs, outputs, sample_axis=axes.find("s"), time_axis=axes.index("t")
+    ):
+        return layout
+    times = None if layout.times is None else np.insert(layout.times, 0, 0)
+    return dataclasses.replace(layout, first_frame=1, times=times)
+
+
+def _has_frame_zero(
+    file: Contents, inputs: str, outputs: str, *, sample_axis: int, time_axis: int
+) -> bool:
+    """Whether a trajectory's first entry stands for its initial state, judging by one sample.
+
+    `sample_axis` is -1 if there is none. Both axes are those of the outputs.
+    """
+    input_sample_axis = sample_axis - 1 if time_axis < sample_axis else sample_axis
+    initial = _first_along(file.arrays[inputs], {input_sample_axis}).astype(float)
+    entry = _first_along(file.arrays[outputs], {sample_axis, time_axis})
+    repeats_inputs = np.abs(entry - initial).max() <= 1e-4 * np.abs(initial).max()
+    is_blank = outputs == "output" and not entry.any()  # As FNO's Burgers generator leaves it.
+    return bool(repeats_inputs or is_blank)
+
+
+def _first_along(stored: StoredArray, axes: set[int]) -> np.ndarray:
+    return stored.read(tuple(0 if axis in axes else slice(None) for axis in range(stored.ndim)))

@@ -12,7 +12,7 @@ import torch
 from helpers import gap
 
 import oracle_adv as oa
-from oracle_adv.storage.pairs import write_arrays
+from oracle_adv.storage.pairs import write_arrays, write_rows
 
 RNG = np.random.default_rng(0)
 LINE, SQUARE = RNG.normal(size=(5, 32)), RNG.normal(size=(5, 21, 21))
@@ -98,10 +98,10 @@ def test_booleans_and_end_points_need_their_keywords(path):
 
 def test_ambiguity_lists_the_contents_and_the_keyword(path):
     write(path, start=LINE, later=MOVIE[:, :2])
-    with pytest.raises(ValueError, match=r"`inputs=` and `outputs=`.*'later' \(5, 2, 32\)"):
+    with pytest.raises(ValueError, match=r"`inputs` and `outputs`.*'later' \(5, 2, 32\)"):
         oa.load_dataset(path)
     keys = {"inputs": "start", "outputs": "later"}
-    with pytest.raises(ValueError, match=r"axes=.*'stx' or 'scx'"):
+    with pytest.raises(ValueError, match=r"`axes`.*'stx' or 'scx'"):
         oa.load_dataset(path, **keys)
     assert same(oa.load_dataset(path, **keys, axes="stx"), LINE, MOVIE[:, 1])
     assert same(
@@ -136,6 +136,48 @@ def test_our_own_files_come_back_as_they_were(inputs, tmp_path):
     write_arrays(tmp_path / "a.npz", inputs=inputs, outputs=MOVIE, sample=np.arange(5))
     data = oa.load_dataset(tmp_path / "a.npz")
     assert jax.tree.all(jax.tree.map(np.array_equal, (data.inputs, data.outputs), (inputs, MOVIE)))
+
+
+def test_our_own_files_are_never_guessed_at(tmp_path):
+    path = tmp_path / "a.npz"
+    write_arrays(path, inputs=LINE[:1], outputs=LINE[:1, :1])  # Like MATLAB's row of scalars.
+    assert same(oa.load_dataset(path), LINE[:1], LINE[:1, :1])
+    write_arrays(path, inputs=MOVIE)
+    for data in (oa.load_dataset(path), oa.load_dataset(path, inputs="inputs")):
+        assert np.array_equal(data.inputs, MOVIE) and data.outputs is None
+
+
+@pytest.mark.parametrize("extra", [{"format_version": 1}, {}])
+@pytest.mark.parametrize("inputs", [LINE, LINE[:, 0]])
+def test_outputs_alone_replaces_the_usual_outputs(inputs, extra, tmp_path):
+    path = write(tmp_path / "a.npz", inputs=inputs, outputs=LINE, other=2 * LINE, **extra)
+    assert same(oa.load_dataset(path, outputs="other"), inputs, 2 * LINE)
+
+
+def test_boolean_outputs_beside_a_group_are_zero_and_one(tmp_path):
+    write_arrays(tmp_path / "a.npz", inputs={"u": LINE}, outputs=LINE > 0)
+    assert np.array_equal(oa.load_dataset(tmp_path / "a.npz").outputs, np.float32(LINE > 0))
+
+
+def test_chosen_rows_are_written_as_numpy_reads_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("oracle_adv.storage.pairs._BLOCK_BYTES", 2 * MOVIE[0].nbytes)
+    rows = np.array([0, 2, 3])
+    write_rows(tmp_path / "a.npz", {"inputs": {"u": np.asfortranarray(MOVIE)}}, rows)
+    with np.load(tmp_path / "a.npz") as file:
+        assert file["format_version"] == 1 and np.array_equal(file["inputs/u"], MOVIE[rows])
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.h5"])
+def test_reading_holds_only_what_was_chosen(name, tmp_path):
+    large = np.ones((64, 2**15), np.float32)
+    path = write(tmp_path / name, p=large, q=large)
+    tracemalloc.start()
+    data = oa.load_dataset(path, inputs="p")
+    peak = tracemalloc.get_traced_memory()[1]
+    data = oa.load_dataset(path, inputs="p", samples=2)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert peak < 1.2 * large.nbytes and held < 0.2 * large.nbytes and len(data.inputs) == 2
 
 
 def test_a_damaged_file_is_named(path):

@@ -1,0 +1,178 @@
+"""Reading the samples, points and frames that the caller chose."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.arguments import check_count
+from ..core.errors import Argument, ArgumentError
+from .contents import Contents
+from .layouts import Layout, Part
+
+Samples = int | slice | Sequence[int] | None
+Frames = int | Iterable[int]
+
+# An axis of unknown meaning that is no longer than this may well be channels or parameters.
+MAX_CHANNELS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A choice of samples and points of a file. See `load_dataset` for the meaning of each field.
+
+    Attributes:
+        periodic: Whether the file's grid is periodic, or `None` if that is unknown.
+    """
+
+    file: Contents
+    samples: Samples
+    stride: int = 1
+    drop_endpoint: bool = False
+    periodic: bool | None = None
+
+    def read(self, part: Part, time_index: int = 0) -> np.ndarray:
+        """Reads the chosen part of an array, at one entry of its time axis if it has one.
+
+        The result's axes are the samples, any channels, and then x, y and z.
+        """
+        stored = self.file.arrays[part.name]
+        rows = self._rows(part.length(self.file, "s"))
+        # HDF5 reads rows only in ascending order, and each of them once.
+        sorted_rows, order = np.unique(rows, return_inverse=True)
+        not_space = {"s": _as_index(sorted_rows), "t": time_index, "c": slice(None), "1": 0}
+        index = tuple(
+            not_space[letter] if letter in not_space else self._points(part, letter, length)
+            for letter, length in zip(part.axes, stored.shape, strict=True)
+        )
+        array = stored.read(index)
+
+        remaining = part.axes.replace("t", "").replace("1", "")
+        ranks = ["scxyz?".index(letter) for letter in remaining]
+        array = array.transpose(np.argsort(ranks, stable=True))
+        if "s" not in remaining:
+            array = array[None]
+        return array if np.array_equal(rows, sorted_rows) else array[order]
+
+    def _rows(self, count: int) -> np.ndarray:
+        """The indices of the chosen samples, out of `count`."""
+        samples = slice(None) if self.samples is None else self.samples
+        if isinstance(samples, int | np.integer):
+            check_count("samples", samples)
+            if samples > count:
+                raise self._refuse_samples(f" does not fit {count} samples.")
+            return np.arange(samples)
+        try:
+            rows = np.arange(count)[samples]
+        except IndexError as error:
+            raise self._refuse_samples(f" does not fit {count} samples.") from error
+        if rows.ndim != 1 or not rows.size:
+            raise self._refuse_samples(f" chooses none of {count} samples.")
+        return rows
+
+    def _refuse_samples(self, problem: str) -> ArgumentError:
+        if self.samples is None:
+            return self.file.error("There are no samples.")
+        is_short = len(repr(self.samples)) <= 40
+        argument = Argument("samples", self.samples) if is_short else Argument("samples")
+        return self.file.error(argument, problem)
+
+    def _points(self, part: Part, letter: str, length: int) -> slice:
+        """The chosen points of one space axis."""
+        if length == 1 or (self.stride == 1 and not self.drop_endpoint):
+            return slice(None)
+        if letter == "?":
+            self._require_space(part, length)
+        if self.drop_endpoint:
+            length -= 1
+
+        # The stride must divide the number of intervals. A periodic grid has as many of those as
+        # points, and a grid that includes both ends has one fewer.
+        if self.drop_endpoint or self.periodic:
+            intervals = [length]
+        elif self.periodic is None:
+            intervals = [length, length - 1]
+        else:
+            intervals = [length - 1]
+        if not any(count % self.stride == 0 for count in intervals):
+            raise ArgumentError(
+                Argument("stride", self.stride),
+                f" would change the domain: on {length} points it must divide "
+                f"{' or '.join(map(str, intervals))}.",
+            )
+        return slice(0, length, self.stride)
+
+    def _require_space(self, part: Part, length: int) -> None:
+        """Raises unless the unknown axes are long and of one length, as those of a grid are."""
+        shape = self.file.arrays[part.name].shape
+        lengths = {size for letter, size in zip(part.axes, shape, strict=True) if letter == "?"}
+        if length <= MAX_CHANNELS or len(lengths - {1}) > 1:
+            raise self.file.error(
+                f"The axis of length {length} in {part.name!r} may not be space. Name the axes "
+                "with ",
+                Argument("axes"),
+                ", such as 'scx': s is samples, t time and c channels.",
+            )
+
+
+def _as_index(sorted_rows: np.ndarray) -> slice | list[int]:
+    """The rows as a slice if they are evenly spaced, since that is read faster and with no copy."""
+    steps = np.unique(np.diff(sorted_rows))
+    if steps.size > 1:
+        return sorted_rows.tolist()
+    return slice(sorted_rows[0], sorted_rows[-1] + 1, steps[0] if steps.size else 1)
+
+
+class FramePair(NamedTuple):
+    """The chosen frames of a trajectory.
+
+    Attributes:
+        inputs: The input frames.
+        outputs: The target frames.
+        time: From the first input frame to the last target frame, or `None` if it is unknown.
+    """
+
+    inputs: np.ndarray
+    outputs: np.ndarray
+    time: float | None
+
+
+def read_frames(
+    selection: Selection, layout: Layout, trajectory: Part, frames: tuple[Frames, Frames]
+) -> FramePair:
+    """Reads the input and the target frames. Several frames are stacked after the samples."""
+    count = trajectory.length(selection.file, "t") + layout.first_frame
+    input_numbers, target_numbers = _frame_numbers(selection.file, frames, count)
+
+    def read_frame(number: int) -> np.ndarray:
+        if number == 0 and layout.inputs is not None:
+            return selection.read(layout.inputs)
+        return selection.read(trajectory, time_index=number - layout.first_frame)
+
+    def read_side(chosen: Frames, numbers: list[int]) -> np.ndarray:
+        if isinstance(chosen, Iterable):
+            return np.stack([read_frame(number) for number in numbers], axis=1)
+        return read_frame(numbers[0])
+
+    time = None
+    if layout.times is not None and len(layout.times) >= count:
+        time = float(layout.times[target_numbers[-1]] - layout.times[input_numbers[0]])
+    return FramePair(
+        inputs=read_side(frames[0], input_numbers),
+        outputs=read_side(frames[1], target_numbers),
+        time=time,
+    )
+
+
+def _frame_numbers(file: Contents, frames: tuple[Frames, Frames], count: int) -> list[list[int]]:
+    """The input's and the target's frames as two lists, with none counted from the end."""
+    if not isinstance(frames, tuple | list) or len(frames) != 2:
+        raise ArgumentError(
+            Argument("frames"), f" is a pair, such as `(0, -1)` or `(range(10), 19)`, not {frames}."
+        )
+    sides = [list(side) if isinstance(side, Iterable) else [side] for side in frames]
+    for side in sides:
+        if not side or not all(-count <= number < count for number in side):
+            raise file.error(Argument("frames", frames), f" does not fit frames 0 to {count - 1}.")
+    return [[int(number) % count for number in side] for side in sides]
