@@ -5,21 +5,26 @@ from collections.abc import Sequence
 
 import tyro
 
-from . import commands
-from .options import as_flags
+from .cache import compilation_cache
+from .commands import audit, generate, run, train
+from .messages import one_line
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Runs a command. Mistakes end it with one line and status 1."""
+    """Runs a command. A mistake ends it with one line and status 1."""
+    # As a decorator, the cache is opened only once the arguments are parsed.
+    commands = {
+        command.__name__: compilation_cache()(command) for command in (run, generate, audit, train)
+    }
     try:
         tyro.extras.subcommand_cli_from_dict(
-            {name: getattr(commands, name) for name in ("run", "generate", "audit", "train")},
+            commands,
             prog="oracle-adv",
             description="Find where a learned surrogate and its solver disagree.",
             args=args,
             config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
         )
     except Exception as error:  # Users' own models and solvers may raise anything.
-        sys.exit(f"oracle-adv: {as_flags(error)}")
+        sys.exit(f"oracle-adv: {one_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

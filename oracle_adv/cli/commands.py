@@ -1,37 +1,55 @@
-"""The commands. Each parses, calls the library and prints."""
+"""The commands. Each takes its parsed options, calls the library and prints."""
 
 import dataclasses
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
 from rich.console import Console
 
 from ..auditing import driver as auditing
 from ..auditing import result
 from ..core import trees
-from ..core.arguments import check_count, check_positive
+from ..core.arguments import check_positive
+from ..data.generation import label_on_host, save_pairs
+from ..execution.devices import Devices
 from ..models.saving import save_model
 from ..oracles.labels import describe_failures, label
+from ..oracles.protocol import AbstractOracle
 from ..problems.experiment import run_and_audit
 from ..problems.problem import Size
 from ..report.wording import percent
 from ..storage.atomic import claim_folder, write_json
-from ..storage.pairs import write_arrays
 from ..training import loop
 from ..training.checkpoint import resume_or_replace
-from .options import PROBLEMS, Budget, Data, Solver, devices_from, model_from, name_of, oracle_from
+from .imports import is_import, model_from, oracle_from
+from .messages import IGNORE_OUTPUTS, OVERWRITE, Switch, spelled_as
+from .options import PROBLEMS, Budget, Data, Solver, check_count_option, devices_from
 
 GATE_FAILED = 3
 
 
-def _keys(seed: int) -> dict[str, jax.Array]:
-    """Those of `run`, so that the audit's drawn inputs are never the training ones."""
+class _Keys(NamedTuple):
+    train: PRNGKeyArray
+    test: PRNGKeyArray
+    search: PRNGKeyArray
+    model: PRNGKeyArray
+
+
+def _keys(seed: int) -> _Keys:
+    """The keys that `run` uses, so that an audit never draws the inputs that trained a model."""
     keys = jax.random.split(jax.random.key(seed), 5)
-    return {"train": keys[0], "test": keys[1], "search": keys[3], "model": keys[4]}
+    return _Keys(train=keys[0], test=keys[1], search=keys[3], model=keys[4])
+
+
+def _claim(folder: Path, names: tuple[str, ...], overwrite: bool) -> None:
+    with spelled_as(overwrite=OVERWRITE):
+        claim_folder(folder, names, overwrite)
 
 
 def run(
@@ -53,23 +71,27 @@ def run(
         out: The folder for both models, the figures and the audit.
         size: The reduced size takes minutes on two cores. The paper's has its grid and data.
         seed: For the data, the weights and the attacks.
-        samples: Training inputs, instead of the size's own number.
-        epochs: Of clean training, instead of the size's own number.
-        hardening_epochs: Of adversarial training, instead of the size's own number.
+        samples: How many training inputs, instead of the size's own number.
+        epochs: Epochs of clean training, instead of the size's own number.
+        hardening_epochs: Epochs of adversarial training, instead of the size's own number.
         devices: How many to use; by default all. A CPU is split into this many.
         overwrite: Replace an earlier run in that folder.
     """
-    changes, chosen = {}, devices_from(devices)
-    for option, field, value in (
-        ("--samples", "num_train", samples),
-        ("--epochs", "base_epochs", epochs),
-        ("--hardening-epochs", "hardening_epochs", hardening_epochs),
-    ):
-        if value is not None:
-            check_count(option, value)
-            changes[field] = value
-    bundle = dataclasses.replace(PROBLEMS[problem](size), **changes)
-    results, report = run_and_audit(bundle, out, seed, overwrite, chosen, progress=True)
+    chosen_devices = devices_from(devices)
+    check_count_option("--samples", samples)
+    check_count_option("--epochs", epochs)
+    check_count_option("--hardening-epochs", hardening_epochs)
+    benchmark = PROBLEMS[problem](size)
+    benchmark = dataclasses.replace(
+        benchmark,
+        num_train=samples or benchmark.num_train,
+        base_epochs=epochs or benchmark.base_epochs,
+        hardening_epochs=hardening_epochs or benchmark.hardening_epochs,
+    )
+    with spelled_as(overwrite=OVERWRITE, directory="--out"):
+        results, report = run_and_audit(
+            benchmark, out, seed=seed, overwrite=overwrite, devices=chosen_devices, progress=True
+        )
     Console().print(report)
     print(f"Saved the models in {out}, after {results['seconds']:.0f} s. See {out / 'report.html'}")
 
@@ -92,21 +114,19 @@ def generate(
         devices: How many to use; by default all. A CPU is split into this many.
         overwrite: Replace that file.
     """
-    chosen = devices_from(devices)
+    chosen_devices = devices_from(devices)
+    keys = _keys(seed)
     if out.suffix != ".npz":
         raise ValueError(f"--out must end in .npz, but is {out}.")
-    claim_folder(out.parent, [out.name], overwrite)
+    _claim(out.parent, (out.name,), overwrite)
     oracle = solver.build()
-    xs = data.load(solver, _keys(seed)["train"], lambda problem: problem.num_train).inputs
-    pairs = jax.device_get(label(oracle, xs, devices=chosen))
+    xs = jax.tree.map(np.asarray, data.load(solver, keys.train, split="train").inputs)
+    pairs = label_on_host(oracle, xs, chosen_devices)
     if not pairs.ok.any():
         raise RuntimeError(describe_failures(oracle, xs, pairs.status))
     if not pairs.ok.all():
         print(f"Left out: {describe_failures(oracle, xs, pairs.status)}", file=sys.stderr)
-    arrays = {"inputs": xs, "outputs": pairs.labels, "sample": np.arange(len(pairs.status))}
-    if trees.shapes(pairs.model_inputs) != trees.shapes(xs):
-        arrays["model_inputs"] = pairs.model_inputs
-    write_arrays(out, **trees.take(jax.device_get(arrays), pairs.ok))
+    save_pairs(out, xs, pairs)
     print(f"Saved {np.count_nonzero(pairs.ok)} pairs in {out}")
 
 
@@ -147,7 +167,7 @@ def audit(
             five percent), or if one could not be measured.
         suites: A benchmark's shifted suites to measure, such as paper and broad.
         attacked: The most inputs to attack.
-        steps: Of each attack.
+        steps: The number of steps of each attack.
         max_seconds: A limit on the time.
         max_solves: A limit on the solver calls.
         skip_check: Do not test the oracle's derivatives first.
@@ -155,50 +175,77 @@ def audit(
         devices: How many to use; by default all. A CPU is split into this many.
         overwrite: Replace an earlier audit in that folder.
     """
-    chosen, keys = devices_from(devices), _keys(seed)
-    check_count("--attacked", attacked)
+    chosen_devices = devices_from(devices)
+    keys = _keys(seed)
+    check_count_option("--attacked", attacked)
     if max_error is not None:
-        check_positive("--max-error", max_error, or_zero=True)
-    if names is None:
-        names = list(map(name_of, model))
-        names = names if len({*names}) == len(names) else model
-    if not len({*names}) == len(names) == len(model):
-        raise ValueError(f"The {len(model)} models need as many different --names.")
-    oracle, models = (
-        solver.build(),
-        {n: model_from(spec, like, add_channel) for n, spec in zip(names, model, strict=True)},
-    )
-    dataset = data.load(solver, keys["test"], lambda problem: problem.num_test)
+        with spelled_as(max_error="--max-error"):
+            check_positive("max_error", max_error, or_zero=True)
+    specs = _name_models(model, names)
+    oracle = solver.build()
+    models = {name: model_from(spec, like, add_channel) for name, spec in specs.items()}
+    dataset = data.load(solver, keys.test, split="test")
     constraint = budget.build(solver, dataset.inputs)
     if out is not None:
-        claim_folder(out, result.FILES, overwrite)
-    report = auditing.audit(
-        *(models, oracle, dataset.inputs, constraint),
-        key=keys["search"],
-        outputs=dataset.outputs,
-        suites={
-            name: solver.problem("a benchmark for --suites").suite(name, 8) for name in suites or ()
-        },
-        samples=attacked,
-        steps=steps,
-        max_seconds=max_seconds,
-        max_solves=max_solves,
-        reference=None if reference is None else oracle_from(reference),
-        check=not skip_check,
-        devices=chosen,
-    )
-    if out is not None:  # First, so that a closed pipe loses nothing.
-        report.save(out, overwrite=overwrite)
+        _claim(out, result.FILES, overwrite)
+    shifted_suites = {
+        name: solver.benchmark(instead_of="a benchmark for --suites").suite(name, 8)
+        for name in suites or ()
+    }
+
+    with spelled_as(
+        outputs=IGNORE_OUTPUTS,
+        samples="--attacked",
+        steps="--steps",
+        max_seconds="--max-seconds",
+        max_solves="--max-solves",
+        reference="--reference",
+        check=Switch("--skip-check", False),
+        add_channel=Switch("--add-channel", True),
+        overwrite=OVERWRITE,
+    ):
+        report = auditing.audit(
+            models,
+            oracle,
+            dataset.inputs,
+            constraint,
+            key=keys.search,
+            outputs=dataset.outputs,
+            suites=shifted_suites,
+            samples=attacked,
+            steps=steps,
+            max_seconds=max_seconds,
+            max_solves=max_solves,
+            reference=None if reference is None else oracle_from(reference),
+            check=not skip_check,
+            devices=chosen_devices,
+        )
+        if out is not None:  # Before printing, so that a closed pipe loses nothing.
+            report.save(out, overwrite=overwrite)
     Console().print(report)
     if out is not None:
         print(f"See {out / 'report.html'}")
-    if max_error is not None and not report.worst_error <= max_error:
-        worst = percent(report.worst_error)
-        print(
-            f"oracle-adv: the worst error is {worst}, and the limit is {percent(max_error)}.",
-            file=sys.stderr,
-        )
-        sys.exit(GATE_FAILED)
+    if max_error is not None:
+        _gate(report.worst_error, max_error)
+
+
+def _name_models(specs: list[str], names: list[str] | None) -> dict[str, str]:
+    """Each `--model` under its name. That is its file's or its variable's, if those all differ."""
+    if names is None:
+        short = [spec.rpartition(":")[2] if is_import(spec) else Path(spec).stem for spec in specs]
+        names = short if len(set(short)) == len(specs) else specs
+    if not len(set(names)) == len(names) == len(specs):
+        raise ValueError(f"The {len(specs)} models need as many different --names.")
+    return dict(zip(names, specs, strict=True))
+
+
+def _gate(worst_error: float, limit: float) -> None:
+    """Exits unless the error is within the limit. An unknown error is NaN, which never is."""
+    if worst_error <= limit:
+        return
+    message = f"the worst error is {percent(worst_error)}, and the limit is {percent(limit)}."
+    print(f"oracle-adv: {message}", file=sys.stderr)
+    sys.exit(GATE_FAILED)
 
 
 def train(
@@ -231,46 +278,75 @@ def train(
         epochs: The most passes over the inputs: 100, unless there is another limit.
         max_seconds: A limit on the training time.
         max_solves: A limit on the solver calls.
-        learning_rate: The peak rate.
+        learning_rate: The peak learning rate.
         batch_size: Pairs in each update.
         seed: For the order of the samples, and for inputs and weights that are drawn.
         devices: How many to use; by default all. A CPU is split into this many.
         overwrite: Replace an earlier run in that folder.
     """
-    chosen, keys, oracle = devices_from(devices), _keys(seed), solver.build()
+    chosen_devices = devices_from(devices)
+    keys = _keys(seed)
+    oracle = solver.build()
+    model_file = out / "model.safetensors"
+    history_file = out / "history.json"
+    checkpoints = out / ".train-checkpoints"
     if clean and budget != Budget():
         raise ValueError("--clean makes no attack, so it takes no budget.")
-    if model is not None and Path(model).resolve() == (out / "model.safetensors").resolve():
+    if model is not None and Path(model).resolve() == model_file.resolve():
         raise ValueError(
             f"--out would replace {model}, which the run needs to resume. Choose another."
         )
-    dataset = data.load(solver, keys["train"], lambda problem: problem.num_train)
+    dataset = data.load(solver, keys.train, split="train")
     constraint = None if clean else budget.build(solver, dataset.inputs)
     if model is None:
-        pairs = label(oracle, trees.take(dataset.inputs, slice(64)), devices=chosen)
-        start = solver.problem("--model").make_model(keys["model"], trees.take(pairs, pairs.ok))
+        initial_model = _new_model(solver, oracle, dataset.inputs, keys.model, chosen_devices)
     else:
-        start = model_from(model, like)
-    claim_folder(out, ("model.safetensors", "history.json"), overwrite)
-    checkpoints = out / ".train-checkpoints"
-    fit = lambda: loop.train(
-        *(start, oracle, dataset.inputs, constraint),
-        key=keys["search"],
-        epochs=epochs,
-        max_seconds=max_seconds,
-        max_solves=max_solves,
-        outputs=dataset.outputs,
-        learning_rate=learning_rate,
-        batch_size=batch_size,
-        directory=checkpoints,
-        devices=chosen,
-    )
-    trained = resume_or_replace(fit, checkpoints, overwrite)
-    save_model(out / "model.safetensors", trained.model)
-    history, last = list(map(dataclasses.asdict, trained.history)), trained.history[-1]
-    write_json(out / "history.json", {"format_version": 1, "history": history})
+        initial_model = model_from(model, like)
+    _claim(out, (model_file.name, history_file.name), overwrite)
+
+    def fit():
+        return loop.train(
+            initial_model,
+            oracle,
+            dataset.inputs,
+            constraint,
+            key=keys.search,
+            epochs=epochs,
+            max_seconds=max_seconds,
+            max_solves=max_solves,
+            outputs=dataset.outputs,
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            directory=checkpoints,
+            devices=chosen_devices,
+        )
+
+    with spelled_as(
+        epochs="--epochs",
+        max_seconds="--max-seconds",
+        max_solves="--max-solves",
+        outputs=IGNORE_OUTPUTS,
+        learning_rate="--learning-rate",
+        batch_size="--batch-size",
+        directory="--out",
+        overwrite=OVERWRITE,
+    ):
+        trained = resume_or_replace(fit, checkpoints, overwrite)
+    save_model(model_file, trained.model)
+    history = [dataclasses.asdict(epoch) for epoch in trained.history]
+    write_json(history_file, {"format_version": 1, "history": history})
     shutil.rmtree(checkpoints)
+    last = trained.history[-1]
     print(
-        f"Saved {out / 'model.safetensors'} after {len(history)} epochs, {last.seconds:.0f} s and "
+        f"Saved {model_file} after {len(history)} epochs, {last.seconds:.0f} s and "
         f"{last.num_solves} solves. The last epoch's loss was {last.loss:.3g}."
     )
+
+
+def _new_model(
+    solver: Solver, oracle: AbstractOracle, xs: PyTree, key: PRNGKeyArray, devices: Devices
+) -> Callable:
+    """A benchmark's untrained model, which takes its scales from the first few pairs."""
+    benchmark = solver.benchmark(instead_of="--model")
+    pairs = label(oracle, trees.take(xs, slice(64)), devices=devices)
+    return benchmark.make_model(key, trees.take(pairs, pairs.ok))

@@ -1,0 +1,80 @@
+"""Loading a user's own models, oracles and inputs from `module:name`."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..core.frameworks import is_torch
+from ..external.torch_model import TorchModel
+from ..models.saving import load_model
+from ..oracles.function import FunctionOracle
+from ..oracles.protocol import AbstractOracle
+from .messages import spelled_as
+
+
+def is_import(spec: str) -> bool:
+    """Whether an option's value reads `module:name`, and is not the name of a file."""
+    return not os.path.exists(spec) and re.fullmatch(r".+:[\w.]+", spec) is not None
+
+
+def import_object(spec: str) -> Any:
+    """The object that `module:name` or `path/to/module.py:name` names."""
+    module, _, name = spec.rpartition(":")
+    try:
+        if module.endswith(".py"):
+            found = _import_file(Path(module).resolve())
+        else:
+            sys.path.insert(0, os.getcwd())
+            found = importlib.import_module(module)
+        for attribute in name.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:
+        raise ImportError(f"Loading {spec} failed with {type(error).__name__}: {error}") from error
+    return found
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    """Runs a Python file as a module, apart from any other file of the same name.
+
+    Two versions of a model often lie in two folders under one file name, and so do the files that
+    they import. So the module is named by its whole path, and its neighbours are forgotten
+    afterwards.
+    """
+    spec = importlib.util.spec_from_file_location(str(path), path)
+    assert spec is not None and spec.loader is not None  # Every path that ends in .py has both.
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    already_loaded = set(sys.modules)
+    sys.path.insert(0, str(path.parent))
+    spec.loader.exec_module(module)
+    for name in set(sys.modules) - already_loaded:
+        file = getattr(sys.modules[name], "__file__", None)
+        if file is not None and Path(file).parent == path.parent:
+            del sys.modules[name]
+    return module
+
+
+def model_from(spec: str, like: str | None, add_channel: bool = False) -> Callable:
+    """The model in a saved file, or at `module:name`."""
+    if is_import(spec):
+        model = import_object(spec)
+        return TorchModel(model, add_channel=add_channel) if is_torch(model) else model
+    if not os.path.isfile(spec):
+        raise FileNotFoundError(f"There is no model file {spec}. Give a file, or module:name.")
+    template = None if like is None else import_object(like)
+    with spelled_as(like="--like module:name"):
+        return load_model(spec, like=template)
+
+
+def oracle_from(spec: str) -> AbstractOracle:
+    """The oracle, or the JAX function, at `module:name`."""
+    oracle = import_object(spec)
+    return oracle if isinstance(oracle, AbstractOracle) else FunctionOracle(oracle)
