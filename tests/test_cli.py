@@ -297,7 +297,7 @@ def test_a_second_command_reads_every_program_from_the_cache(cache_folder, capsy
     programs, used = read_files(cache_folder, "*-cache"), read_files(cache_folder, "*-atime")
     generate_afresh()
     assert programs and read_files(cache_folder, "*-cache") == programs
-    assert all((cache_folder / name).read_bytes() != time for name, time in used.items())
+    assert not used.items() & read_files(cache_folder, "*-atime").items()
     assert not capsys.readouterr().err
 
     jax.jit(lambda x: x + 1)(1.0)

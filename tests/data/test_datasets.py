@@ -246,9 +246,11 @@ def test_the_public_shock_matches_its_own_viscosity_only(public_data):
         oa.load_dataset(path)
     data = oa.load_dataset(path, drop_endpoint=True, frames=(0, 20))
     assert data.inputs.shape == (1, 255) and data.attributes == pytest.approx({"time": 0.2})
-    check = lambda nu: oa.check_dataset(
-        oa.Burgers(255, viscosity=nu, time=0.2), data.inputs, data.outputs, tolerance=1e-3
-    )
+
+    def check(viscosity):
+        solver = oa.Burgers(255, viscosity=viscosity, time=0.2)
+        return oa.check_dataset(solver, data.inputs, data.outputs, tolerance=1e-3)
+
     assert check(0.01 / math.pi).ok and "times pi" in str(check(0.01))
 
 
