@@ -195,6 +195,7 @@ def audit(
 
     with spelled_as(
         outputs=IGNORE_OUTPUTS,
+        drop_endpoint="--drop-endpoint",
         samples="--attacked",
         steps="--steps",
         max_seconds="--max-seconds",
@@ -326,6 +327,7 @@ def train(
         max_seconds="--max-seconds",
         max_solves="--max-solves",
         outputs=IGNORE_OUTPUTS,
+        drop_endpoint="--drop-endpoint",
         learning_rate="--learning-rate",
         batch_size="--batch-size",
         directory="--out",
