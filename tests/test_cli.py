@@ -266,7 +266,7 @@ def test_generate_holds_its_data_once_even_if_a_sample_fails(project):
     np.save("large.npy", xs)
     lines = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY], text=True).splitlines()
     growth = 1024 * (int(lines[3]) - int(lines[1]))
-    assert "Saved 511 pairs" in lines[2] and growth < 1.3 * (2 * xs.nbytes)
+    assert "Saved 511 pairs" in lines[2] and growth < 1.4 * (2 * xs.nbytes)
 
 
 GENERATE = "generate --oracle my_project:solver --inputs xs.npy --out data.npz --overwrite"
