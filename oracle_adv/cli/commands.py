@@ -27,6 +27,7 @@ from ..report.wording import percent
 from ..storage.atomic import claim_folder, write_json
 from ..training import loop
 from ..training.checkpoint import resume_or_replace
+from ..training.history import TrainResult
 from .imports import is_import, model_from, oracle_from
 from .messages import IGNORE_OUTPUTS, OVERWRITE, Switch, spelled_as
 from .options import PROBLEMS, Budget, Data, Solver, check_count_option, devices_from
@@ -305,7 +306,7 @@ def train(
         initial_model = model_from(model, like)
     _claim(out, (model_file.name, history_file.name), overwrite)
 
-    def fit():
+    def fit() -> TrainResult:
         return loop.train(
             initial_model,
             oracle,
