@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 import tyro
 
+from .audit import audit
 from .cache import compilation_cache
-from .commands import audit, generate, run, train
+from .generate import generate
 from .messages import one_line
+from .run import run
+from .train import train
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -1,8 +1,9 @@
-"""The options that several commands share: for the oracle, the inputs and the constraint."""
+"""The options that several commands share, and what each of them stands for."""
 
 import ast
 import dataclasses
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -23,8 +24,9 @@ from ..problems.problem import Problem, Size
 from ..solvers.burgers import Burgers
 from ..solvers.darcy import Darcy
 from ..solvers.navier_stokes import NavierStokes
+from ..storage.atomic import claim_folder
 from .imports import import_object, is_import, oracle_from
-from .messages import spelled_as
+from .messages import OVERWRITE, spelled_as
 
 PROBLEMS = {
     "burgers": burgers_problem,
@@ -32,6 +34,27 @@ PROBLEMS = {
     "navier-stokes": navier_stokes_problem,
 }
 _SOLVERS = {"burgers": Burgers, "darcy": Darcy, "navier-stokes": NavierStokes}
+
+
+class Keys(NamedTuple):
+    """The random keys for training inputs, test inputs, the search and a new model."""
+
+    train: PRNGKeyArray
+    test: PRNGKeyArray
+    search: PRNGKeyArray
+    model: PRNGKeyArray
+
+
+def keys_from(seed: int) -> Keys:
+    """The keys that `run` uses, so that an audit never draws the inputs that trained a model."""
+    keys = jax.random.split(jax.random.key(seed), 5)
+    return Keys(train=keys[0], test=keys[1], search=keys[3], model=keys[4])
+
+
+def claim_files(folder: Path, names: tuple[str, ...], overwrite: bool) -> None:
+    """Raises before any work is done if these results cannot or must not be written."""
+    with spelled_as(overwrite=OVERWRITE):
+        claim_folder(folder, names, overwrite)
 
 
 def check_count_option(option: str, value: int | None) -> None:

@@ -1,0 +1,45 @@
+"""`oracle-adv generate`: from inputs to a file of pairs."""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ..data.generation import label_on_host, save_pairs
+from ..oracles.labels import describe_failures
+from .options import Data, Solver, claim_files, devices_from, keys_from
+
+
+def generate(
+    solver: Solver,
+    data: Data,
+    out: Path,
+    seed: int = 0,
+    devices: int | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Solve a batch of inputs, and save the pairs.
+
+    Args:
+        solver: The oracle.
+        data: The inputs.
+        out: The .npz file to write.
+        seed: For inputs that are drawn.
+        devices: How many to use; by default all. A CPU is split into this many.
+        overwrite: Replace that file.
+    """
+    chosen_devices = devices_from(devices)
+    keys = keys_from(seed)
+    if out.suffix != ".npz":
+        raise ValueError(f"--out must end in .npz, but is {out}.")
+    claim_files(out.parent, (out.name,), overwrite)
+    oracle = solver.build()
+    xs = jax.tree.map(np.asarray, data.load(solver, keys.train, split="train").inputs)
+    pairs = label_on_host(oracle, xs, chosen_devices)
+    if not pairs.ok.any():
+        raise RuntimeError(describe_failures(oracle, xs, pairs.status))
+    if not pairs.ok.all():
+        print(f"Left out: {describe_failures(oracle, xs, pairs.status)}", file=sys.stderr)
+    save_pairs(out, xs, pairs)
+    print(f"Saved {np.count_nonzero(pairs.ok)} pairs in {out}")

@@ -1,0 +1,133 @@
+"""`oracle-adv train`: from a model and inputs to a trained model."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from jaxtyping import PRNGKeyArray, PyTree
+
+from ..core import trees
+from ..execution.devices import Devices
+from ..models.saving import save_model
+from ..oracles.labels import label
+from ..oracles.protocol import AbstractOracle
+from ..storage.atomic import write_json
+from ..training import loop
+from ..training.checkpoint import resume_or_replace
+from ..training.history import TrainResult
+from .imports import model_from
+from .messages import IGNORE_OUTPUTS, OVERWRITE, spelled_as
+from .options import (
+    Budget,
+    Data,
+    Solver,
+    claim_files,
+    devices_from,
+    keys_from,
+)
+
+
+def train(
+    solver: Solver,
+    data: Data,
+    budget: Budget,
+    out: Path,
+    model: str | None = None,
+    like: str | None = None,
+    clean: bool = False,
+    epochs: int | None = None,
+    max_seconds: float | None = None,
+    max_solves: int | None = None,
+    learning_rate: float = loop.LEARNING_RATE,
+    batch_size: int = 16,
+    seed: int = 0,
+    devices: int | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Harden a model, or train it on clean inputs. An interrupted run resumes.
+
+    Args:
+        solver: The oracle.
+        data: The inputs.
+        budget: How far an input may move. A benchmark has its own budget.
+        out: The folder for model.safetensors and history.json.
+        model: A saved file, or module:name. Without it, a benchmark makes a new one.
+        like: module:name of a model with the same structure, for files of your own classes.
+        clean: Train on the clean inputs, with no attack.
+        epochs: The most passes over the inputs: 100, unless there is another limit.
+        max_seconds: A limit on the training time.
+        max_solves: A limit on the solver calls.
+        learning_rate: The peak learning rate.
+        batch_size: Pairs in each update.
+        seed: For the order of the samples, and for inputs and weights that are drawn.
+        devices: How many to use; by default all. A CPU is split into this many.
+        overwrite: Replace an earlier run in that folder.
+    """
+    chosen_devices = devices_from(devices)
+    keys = keys_from(seed)
+    oracle = solver.build()
+    model_file = out / "model.safetensors"
+    history_file = out / "history.json"
+    checkpoints = out / ".train-checkpoints"
+    if clean and budget != Budget():
+        raise ValueError("--clean makes no attack, so it takes no budget.")
+    if model is not None and Path(model).resolve() == model_file.resolve():
+        raise ValueError(
+            f"--out would replace {model}, which the run needs to resume. Choose another."
+        )
+    dataset = data.load(solver, keys.train, split="train")
+    constraint = None if clean else budget.build(solver, dataset.inputs)
+    if model is None:
+        initial_model = _new_model(solver, oracle, dataset.inputs, keys.model, chosen_devices)
+    else:
+        initial_model = model_from(model, like)
+    claim_files(out, (model_file.name, history_file.name), overwrite)
+
+    def fit() -> TrainResult:
+        return loop.train(
+            initial_model,
+            oracle,
+            dataset.inputs,
+            constraint,
+            key=keys.search,
+            epochs=epochs,
+            max_seconds=max_seconds,
+            max_solves=max_solves,
+            outputs=dataset.outputs,
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            directory=checkpoints,
+            devices=chosen_devices,
+        )
+
+    with spelled_as(
+        epochs="--epochs",
+        max_seconds="--max-seconds",
+        max_solves="--max-solves",
+        outputs=IGNORE_OUTPUTS,
+        drop_endpoint="--drop-endpoint",
+        learning_rate="--learning-rate",
+        batch_size="--batch-size",
+        directory="--out",
+        overwrite=OVERWRITE,
+    ):
+        trained = resume_or_replace(fit, checkpoints, overwrite)
+    save_model(model_file, trained.model)
+    history = [dataclasses.asdict(epoch) for epoch in trained.history]
+    write_json(history_file, {"format_version": 1, "history": history})
+    shutil.rmtree(checkpoints)
+    last = trained.history[-1]
+    print(
+        f"Saved {model_file} after {len(history)} epochs, {last.seconds:.0f} s and "
+        f"{last.num_solves} solves. The last epoch's loss was {last.loss:.3g}."
+    )
+
+
+def _new_model(
+    solver: Solver, oracle: AbstractOracle, xs: PyTree, key: PRNGKeyArray, devices: Devices
+) -> Callable:
+    """A benchmark's untrained model, which takes its scales from the first few pairs."""
+    benchmark = solver.benchmark(instead_of="--model")
+    pairs = label(oracle, trees.take(xs, slice(64)), devices=devices)
+    return benchmark.make_model(key, trees.take(pairs, pairs.ok))
