@@ -11,48 +11,64 @@ from .sampler import mode_lengths
 
 
 def power_spectrum(fields: ArrayLike, num_dims: int = 1) -> Float[np.ndarray, "... modes"]:
-    """The mean square that each |m| holds, rounded to a whole mode. It sums to the field's.
+    """How a periodic field's mean square is shared between its Fourier modes.
+
+    Entry k of the result is the part held by the modes whose index vector m has a length that
+    rounds to k. So entry 0 is the square of the mean, and the entries sum to the mean square.
 
     Args:
-        fields: The last `num_dims` axes are the grid. Leading axes pass through.
-        num_dims: The number of grid axes.
+        fields: One field or many. The last `num_dims` axes are the grid, and any axes before
+            them stay in the result.
+        num_dims: The number of grid axes. The default is 1.
     """
     fields = np.asarray(fields, np.float64)
     if not 1 <= num_dims <= fields.ndim:
         raise ValueError(f"`num_dims={num_dims}` does not fit fields of shape {fields.shape}.")
-    leading, grid = fields.shape[:-num_dims], fields.shape[-num_dims:]
+    leading = fields.shape[:-num_dims]
+    grid = fields.shape[-num_dims:]
     power = np.abs(np.fft.fftn(fields, axes=range(-num_dims, 0), norm="forward")) ** 2
     shells = np.rint(mode_lengths(grid)).astype(int).ravel()
-    rows = [np.bincount(shells, row) for row in power.reshape(-1, math.prod(grid))]
+    rows = [np.bincount(shells, weights=row) for row in power.reshape(-1, math.prod(grid))]
     return np.reshape(rows, (*leading, shells.max() + 1))
 
 
 def fourier_quantiles(
     fields: ArrayLike, shares: Sequence[float] = (0.5, 0.9, 0.99), num_dims: int = 1
 ) -> Float[np.ndarray, "... shares"]:
-    """The first mode at which the energy so far, without the mean, reaches each share.
+    """How many Fourier modes it takes to hold given shares of a periodic field's variance.
 
-    It is NaN for a field that is constant or not finite.
+    For each share, the result is the lowest k for which modes 1 to k of the
+    [`power_spectrum`][oracle_adv.power_spectrum] hold that much. It is NaN for a field that is
+    constant or not finite.
 
     Args:
-        fields: The last `num_dims` axes are the grid. Leading axes pass through.
-        shares: Numbers from 0 to 1.
-        num_dims: The number of grid axes.
+        fields: One field or many. The last `num_dims` axes are the grid, and any axes before
+            them stay in the result.
+        shares: Numbers from 0 to 1. The default is `(0.5, 0.9, 0.99)`.
+        num_dims: The number of grid axes. The default is 1.
     """
     if not all(0 <= share <= 1 for share in shares):
         raise ValueError(f"`shares` must be from 0 to 1, but is {shares}.")
     power = power_spectrum(fields, num_dims)
-    energy = np.cumsum(power[..., 1:], axis=-1)
-    total = energy[..., -1:]
-    modes = 1 + np.sum(energy[..., None, :] < (total * np.asarray(shares))[..., None], axis=-1)
-    return np.where(total > 1e-28 * power[..., :1], modes, np.nan)
+    cumulative = np.cumsum(power[..., 1:], axis=-1)
+    variance = cumulative[..., -1:]
+    wanted = variance * np.asarray(shares)
+    modes = 1 + np.count_nonzero(cumulative[..., None, :] < wanted[..., None], axis=-1)
+    varies = variance > 1e-28 * power[..., :1]  # Anything less is the FFT's rounding of the mean.
+    return np.where(varies, modes, np.nan)
 
 
 def perturbation_spectrum(
     clean: PyTree, moved: PyTree, num_dims: int | None
 ) -> Float[np.ndarray, " modes"]:
-    """The mean power of a batch's change, in its largest leaf. `None` takes all its axes."""
-    change = max(jax.tree.leaves(jax.tree.map(np.subtract, moved, clean)), key=np.size)
-    change = change[:, None] if change.ndim == 1 else change
+    """The power spectrum of `moved - clean`, averaged over a batch.
+
+    If a sample has several arrays, the largest is used. With `num_dims=None`, all of its axes are
+    the grid.
+    """
+    changes = jax.tree.leaves(jax.tree.map(np.subtract, moved, clean))
+    change = max(changes, key=np.size)
+    if change.ndim == 1:  # Each sample is a scalar, which counts as a grid of one point.
+        change = change[:, None]
     power = power_spectrum(change, num_dims or change.ndim - 1)
     return power.reshape(-1, power.shape[-1]).mean(axis=0)

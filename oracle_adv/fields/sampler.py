@@ -1,5 +1,6 @@
 """The one spectral sampler behind every random field."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -9,11 +10,15 @@ from jax.scipy.fft import idctn
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .draws import normal
 from .spectra import Modes
 
 
 def mode_lengths(shape: tuple[int, ...], periodic: bool = True) -> Float[np.ndarray, " *shape"]:
-    """|m| for each coefficient of a complex FFT, or of a cosine transform."""
+    """The length |m| of each coefficient's integer index vector.
+
+    The coefficients are those of a complex FFT if `periodic`, and otherwise of a cosine transform.
+    """
     modes = [np.fft.fftfreq(n, 1 / n) if periodic else np.arange(n) for n in shape]
     return np.sqrt(sum(m**2 for m in np.meshgrid(*modes, indexing="ij", sparse=True)))
 
@@ -41,15 +46,17 @@ def random_field(
 
     Args:
         key: A random key.
-        shape: Points on each axis.
-        spectrum: The amplitude as a function of |m|.
-        periodic: Whether to use the Fourier basis. Otherwise the basis is cos(pi m x), which has
-            zero slope at the boundary.
-        dtype: Of the result.
+        shape: The number of points on each axis.
+        spectrum: The amplitude of each mode, as a function of the length |m| of its integer index
+            vector. [`GaussianSpectrum`][oracle_adv.GaussianSpectrum] is one such function.
+        periodic: If true, the default, the basis is Fourier's. If false, it is cos(pi m x), which
+            has zero slope at the boundary.
+        dtype: The dtype of the result. The default is float32.
     """
-    noise = jax.random.normal(key, shape, dtype) * float(np.prod(shape)) ** 0.5
+    noise = normal(key, shape=shape, dtype=dtype) * math.prod(shape) ** 0.5
     amplitude = spectrum(jnp.asarray(mode_lengths(shape, periodic), dtype))
     if periodic:
         return filter_field(noise, amplitude)
+    # JAX's cosine transform mixes dtypes and ranks, which strict promotion would refuse.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return idctn(noise * amplitude, norm="ortho").astype(dtype)

@@ -11,68 +11,78 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Modes = Float[Array, " *modes"]
+Number = float | Float[Array, ""]
 
 
 class GaussianSpectrum(eqx.Module):
-    """exp(-(2 pi m length)^2 / 2): white noise smoothed by a Gaussian.
+    """The spectrum of white noise smoothed by a Gaussian, for `random_field`.
+
+    Mode m has the amplitude exp(-(2 pi m length)^2 / 2).
 
     Attributes:
         length: The Gaussian's standard deviation, as a share of the domain.
     """
 
-    length: float
+    length: Number
 
     def __call__(self, m: Modes) -> Modes:
         return jnp.exp(-((2 * math.pi * self.length * m) ** 2) / 2)
 
 
 class MaternSpectrum(eqx.Module):
-    """(1 + (length m)^2)^(-(smoothness + num_dims / 2) / 2).
+    """The spectrum of a Matern field, for `random_field`.
+
+    Mode m has the amplitude (1 + (length m)^2)^(-(smoothness + num_dims / 2) / 2).
 
     Attributes:
         length: The reciprocal of the mode where the decay sets in.
-        smoothness: The Matern parameter nu.
-        num_dims: The field's number of axes.
+        smoothness: The Matern parameter nu. Larger values give smoother fields.
+        num_dims: The field's number of axes. The default is 1.
     """
 
-    length: float
-    smoothness: float
+    length: Number
+    smoothness: Number
     num_dims: int = 1
 
     def __call__(self, m: Modes) -> Modes:
-        return PowerLawSpectrum(self.smoothness + self.num_dims / 2, 1 / self.length)(m)
+        alpha = self.smoothness + self.num_dims / 2
+        return PowerLawSpectrum(alpha=alpha, corner=1 / self.length)(m)
 
 
 class PowerLawSpectrum(eqx.Module):
-    """(1 + (m / corner)^2)^(-alpha / 2).
+    """A spectrum that is flat at first and then decays as a power, for `random_field`.
+
+    Mode m has the amplitude (1 + (m / corner)^2)^(-alpha / 2).
 
     Attributes:
         alpha: The exponent of the decay.
-        corner: The mode where it sets in.
+        corner: The mode where the decay sets in.
     """
 
-    alpha: float
-    corner: float
+    alpha: Number
+    corner: Number
 
     def __call__(self, m: Modes) -> Modes:
         return (1 + (m / self.corner) ** 2) ** (-self.alpha / 2)
 
 
 class LaplacianSpectrum(eqx.Module):
-    """tau^(alpha - 1) ((wavenumber m)^2 + tau^2)^(-alpha / 2), with no constant mode.
+    """The spectrum of the usual inputs of neural operator benchmarks, for `random_field`.
 
-    The covariance is proportional to (tau^2 - Laplacian)^-alpha on the unit domain.
+    The covariance is proportional to (tau^2 - Laplacian)^-alpha on the unit domain. Mode m has the
+    amplitude tau^(alpha - 1) ((wavenumber m)^2 + tau^2)^(-alpha / 2), and the field has no mean.
 
     Attributes:
-        alpha: The exponent.
+        alpha: The exponent of the decay. Larger values give smoother fields.
         tau: The inverse correlation length.
-        wavenumber: That of mode 1: 2 pi for a periodic field, and pi for the cosine basis.
+        wavenumber: The wavenumber of mode 1. The default, 2 pi, is for a periodic field. Use pi
+            for the cosine basis.
     """
 
-    alpha: float
-    tau: float
+    alpha: Number
+    tau: Number
     wavenumber: float = 2 * math.pi
 
     def __call__(self, m: Modes) -> Modes:
-        decay = PowerLawSpectrum(self.alpha, self.tau / self.wavenumber)(m)
+        decay = PowerLawSpectrum(alpha=self.alpha, corner=self.tau / self.wavenumber)(m)
         return jnp.where(m > 0, decay / self.tau, 0)

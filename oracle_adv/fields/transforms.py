@@ -5,50 +5,66 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..core.norms import nonzero
+from .spectra import Number
 
 Field = Float[Array, " *shape"]
 
 
-def rescale(field: Field, low: float = 0.0, high: float = 1.0) -> Field:
-    """Maps the field's smallest value to `low` and its largest to `high`."""
+def rescale(field: Field, low: Number = 0.0, high: Number = 1.0) -> Field:
+    """Scales and shifts one field so that it spans a given range.
+
+    Args:
+        field: One sample. If it is constant, the result is `low` everywhere.
+        low: What its smallest value becomes. The default is 0.
+        high: What its largest value becomes. The default is 1.
+    """
     return low + (high - low) * ((field - field.min()) / nonzero(jnp.ptp(field)))
 
 
-def threshold(field: Field, low: float, high: float, *, fraction: float | None = None) -> Field:
-    """A two-valued field: `high` where the field is at least zero, else `low`.
+def threshold(field: Field, low: float, high: float, *, fraction: Number | None = None) -> Field:
+    """Makes a two-valued field: `high` where the field is at least zero, and `low` elsewhere.
 
     Args:
         field: One sample. Add a bias to it to move the threshold.
         low: The value below the threshold.
-        high: The value above it.
-        fraction: If given, the threshold is the quantile that makes this share of it `high`.
+        high: The value at and above it.
+        fraction: If given, the threshold is not zero, but the level that makes this share of the
+            entries `high`.
     """
     level = 0 if fraction is None else jnp.quantile(field, jnp.asarray(1 - fraction, field.dtype))
     return jnp.where(field >= level, high, low).astype(field.dtype)
 
 
-def _like(changed: Field, field: Field) -> Field:
-    """Centres a changed field, and gives it the original's standard deviation."""
-    return (changed - changed.mean()) * (field.std() / nonzero(changed.std()))
-
-
 def signed(field: Field) -> Field:
-    """The sign of the field, times its root mean square."""
+    """The sign of one field, scaled to have the field's root mean square."""
     return jnp.sign(field) * jnp.sqrt(jnp.mean(field**2))
 
 
 def square_centred(field: Field) -> Field:
-    """The square of the field, with mean zero and the field's standard deviation."""
-    return _like(field**2, field)
+    """The square of one field, shifted to mean zero and scaled to its standard deviation."""
+    return _centre_and_scale(field**2, std=field.std())
 
 
 def log_abs_centred(field: Field) -> Field:
-    """log(1 + |field| / std), with mean zero and the field's standard deviation."""
-    return _like(jnp.log1p(jnp.abs(field) / nonzero(field.std())), field)
+    """log(1 + |field| / std), shifted to mean zero and scaled to the field's deviation, std."""
+    std = field.std()
+    return _centre_and_scale(jnp.log1p(jnp.abs(field) / nonzero(std)), std=std)
+
+
+def _centre_and_scale(field: Field, std: Float[Array, ""]) -> Field:
+    return (field - field.mean()) * (std / nonzero(field.std()))
 
 
 def add_sawtooth(field: Field, frequency: int, amplitude: float, axis: int = 0) -> Field:
-    """Adds a sawtooth between -amplitude and amplitude, with `frequency` teeth along an axis."""
-    n = field.shape[axis]
-    phase = jax.lax.broadcasted_iota(field.dtype, field.shape, axis % field.ndim) * frequency % n
-    return field + amplitude * (2 * phase / n - 1)
+    """Adds a rising sawtooth wave to one field.
+
+    Args:
+        field: One sample.
+        frequency: The number of teeth across the domain.
+        amplitude: Each tooth rises from `-amplitude` to `amplitude`.
+        axis: The axis along which the wave varies. The default is the first.
+    """
+    points = field.shape[axis]
+    index = jax.lax.broadcasted_iota(field.dtype, field.shape, axis % field.ndim)
+    phase = (index * frequency) % points
+    return field + amplitude * (2 * phase / points - 1)

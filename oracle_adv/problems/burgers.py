@@ -9,28 +9,30 @@ from ..models.adapted import normalised
 from ..models.fno import FNO
 from ..oracles.labels import Labelled
 from ..solvers.burgers import Burgers
-from .burgers_suites import sampler, suites, validation_sets
+from .burgers_suites import suites, training_sampler, validation_sets
 from .problem import Problem, Size, is_paper_size
 
 
 def burgers_problem(size: Size = "reduced") -> Problem:
-    """From u(0) to u(1), for smoothed noise scaled to [0, 1].
+    """The Burgers benchmark: predict the velocity at time 1 from that at time 0.
+
+    The inputs are smoothed noise on a periodic line, scaled to [0, 1].
 
     Args:
-        size: `"paper"` has 1024 points, viscosity 1e-3 and 1350 training samples. `"reduced"` has
-            256 points, viscosity 4e-3 and 512 samples.
+        size: `"paper"` has 1024 points, viscosity 1e-3 and 1350 training samples. `"reduced"`, the
+            default, has 256 points, viscosity 4e-3 and 512 samples.
     """
     paper = is_paper_size(size)
     points = 1024 if paper else 256
 
     def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
-        model = FNO(1, modes=16, width=64 if paper else 32, mlp=True, key=key)
+        model = FNO(num_dims=1, modes=16, width=64 if paper else 32, mlp=True, key=key)
         return normalised(model, data.model_inputs, data.labels)
 
     return Problem(
         name="burgers",
         oracle=Burgers(points, viscosity=1e-3 if paper else 4e-3),
-        sampler=sampler(points, ("gaussian", 0.03), 0, 1),
+        sampler=training_sampler(points),
         shifted=validation_sets(points),
         suites=suites(points),
         make_model=make_model,

@@ -1,33 +1,35 @@
-"""The shifted sets of the Burgers benchmark. The suites are fixed: never tune on them."""
+"""The shifted sets of the Burgers benchmark. The suites are fixed: never tune on them.
+
+A set is a *shape*, which is the name of a family followed by its parameters, and the range that
+each of its samples is scaled to. A set's title is made from these as they are written here, and its
+random seed from its title. So even writing 4.0 for 4 would change its samples.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..fields import families
-from ..fields.sampler import random_field
-from ..fields.spectra import GaussianSpectrum, MaternSpectrum, PowerLawSpectrum
+from ..fields import waves
 from ..fields.transforms import rescale
+from ..fields.waves import Line
 from .problem import Sampler, Sets
 
+Shape = tuple[str, *tuple[Any, ...]]
 
-def _field(spectrum: Callable) -> Callable:
-    return lambda points, *args: random_field(args[-1], (points,), spectrum(*args[:-1]))
-
-
-_FAMILIES = {
-    "gaussian": _field(GaussianSpectrum),
-    "matern": _field(MaternSpectrum),
-    "power law": _field(PowerLawSpectrum),
-    "sines": families.sine_mix,
-    "sawtooth": families.sawtooth,
-    "square wave": families.square_wave,
-    "piecewise linear": families.piecewise_linear,
+_FAMILIES: dict[str, Callable[..., Line]] = {
+    "gaussian": waves.gaussian,  # length
+    "matern": waves.matern,  # length, smoothness
+    "power law": waves.power_law,  # alpha, corner
+    "sines": waves.sine_mix,  # frequencies, decay
+    "sawtooth": waves.sawtooth,  # frequency
+    "square wave": waves.square_wave,  # frequency, duty
+    "piecewise linear": waves.piecewise_linear,  # knots
 }
 
-# Each family with its parameters, and the ranges that it is scaled to, from the paper's Table 32.
+# Each shape with the ranges that it is scaled to, from the paper's Table 32.
 # fmt: off
 _PAPER = {
     ("gaussian", 0.012): [
@@ -59,56 +61,68 @@ _PAPER = {
 }
 # fmt: on
 
-_BROAD = dict.fromkeys(
-    [
-        ("gaussian", 0.08),
-        ("gaussian", 0.018),
-        ("gaussian", 0.005),
-        ("matern", 0.25, 1),
-        ("power law", 0.7, 5),
-        ("piecewise linear", 6),
-        ("piecewise linear", 24),
-        ("sines", (2, 3, 13), 0.5),
-        ("sawtooth", 3),
-        ("square wave", 3, 0.5),
-    ],
-    ((0, 1), (0.25, 0.75), (-0.25, 0.75), (0.3, 1.3), (-0.4, 1.4)),
-)
+# The broad suite has each of these shapes in each of these ranges.
+_BROAD_SHAPES = [
+    ("gaussian", 0.08),
+    ("gaussian", 0.018),
+    ("gaussian", 0.005),
+    ("matern", 0.25, 1),
+    ("power law", 0.7, 5),
+    ("piecewise linear", 6),
+    ("piecewise linear", 24),
+    ("sines", (2, 3, 13), 0.5),
+    ("sawtooth", 3),
+    ("square wave", 3, 0.5),
+]
+_BROAD_RANGES = [(0, 1), (0.25, 0.75), (-0.25, 0.75), (0.3, 1.3), (-0.4, 1.4)]
 
 
-def _draw(family: str, points: int, parameters: list, ends: Array, key: PRNGKeyArray) -> Array:
-    return rescale(_FAMILIES[family](points, *parameters, key), *ends)  # pyright: ignore
-
-
-def sampler(points: int, shape: tuple, low: float, high: float) -> Sampler:
-    """One family, given as its name and parameters, scaled to a range."""
-    family, *parameters = shape
-    if family != "piecewise linear":  # Its number of knots is a shape, which cannot be traced.
-        parameters = [np.array(value, np.float32) for value in parameters]
-    return Partial(_draw, family, points, parameters, np.array([low, high], np.float32))
+def training_sampler(points: int) -> Sampler:
+    """Noise that is smoothed over 0.03 of the domain, and scaled to [0, 1]."""
+    return _sampler(points, ("gaussian", 0.03), low=0, high=1)
 
 
 def validation_sets(points: int) -> Sets:
     """The sets to tune on."""
     return {
-        "rougher": sampler(points, ("gaussian", 0.01), 0, 1),
-        "wider": sampler(points, ("gaussian", 0.03), -0.25, 1.25),
-        "matern": sampler(points, ("matern", 0.06, 2), -0.15, 1.15),
-        "power law": sampler(points, ("power law", 2, 14), -0.25, 1.25),
-        "sines": sampler(points, ("sines", (3, 8, 17), 0.4), -0.45, 1.3),
-        "ramps": sampler(points, ("piecewise linear", 12), -0.15, 0.9),
-        "higher": sampler(points, ("gaussian", 0.02), 0.2, 1.4),
-        "steps": sampler(points, ("square wave", 5, 0.6), 0.1, 0.9),
+        "rougher": _sampler(points, ("gaussian", 0.01), low=0, high=1),
+        "wider": _sampler(points, ("gaussian", 0.03), low=-0.25, high=1.25),
+        "matern": _sampler(points, ("matern", 0.06, 2), low=-0.15, high=1.15),
+        "power law": _sampler(points, ("power law", 2, 14), low=-0.25, high=1.25),
+        "sines": _sampler(points, ("sines", (3, 8, 17), 0.4), low=-0.45, high=1.3),
+        "ramps": _sampler(points, ("piecewise linear", 12), low=-0.15, high=0.9),
+        "higher": _sampler(points, ("gaussian", 0.02), low=0.2, high=1.4),
+        "steps": _sampler(points, ("square wave", 5, 0.6), low=0.1, high=0.9),
     }
 
 
 def suites(points: int) -> dict[str, Sets]:
     """The paper's 50 sets, and 50 that add smoother, rougher, narrower and shifted inputs."""
     return {
-        suite: {
-            f"{' '.join(map(str, shape))} in [{low}, {high}]": sampler(points, shape, low, high)
-            for shape, ranges in table.items()
-            for low, high in ranges
-        }
-        for suite, table in (("paper", _PAPER), ("broad", _BROAD))
+        "paper": _sets(points, _PAPER),
+        "broad": _sets(points, dict.fromkeys(_BROAD_SHAPES, _BROAD_RANGES)),
     }
+
+
+def _sets(points: int, table: dict[Shape, list]) -> Sets:
+    sets = {}
+    for shape, ranges in table.items():
+        description = " ".join(str(part) for part in shape)
+        for low, high in ranges:
+            sets[f"{description} in [{low}, {high}]"] = _sampler(points, shape, low=low, high=high)
+    return sets
+
+
+def _sampler(points: int, shape: Shape, *, low: float, high: float) -> Sampler:
+    family, *parameters = shape
+    # As arrays the parameters are traced, so that the sets of one family share a compilation.
+    if family != "piecewise linear":  # Its number of knots is a size, which cannot be traced.
+        parameters = [np.array(value, np.float32) for value in parameters]
+    return Partial(_draw, family, points, parameters, np.array([low, high], np.float32))
+
+
+def _draw(
+    family: str, points: int, parameters: list, ends: Float[Array, " 2"], key: PRNGKeyArray
+) -> Line:
+    low, high = ends
+    return rescale(_FAMILIES[family](points, *parameters, key=key), low=low, high=high)

@@ -15,17 +15,22 @@ from .problem import Problem, Size, is_paper_size
 
 
 def darcy_problem(size: Size = "reduced") -> Problem:
-    """From a coefficient of 3 or 12, a thresholded random field, to the pressure.
+    """The Darcy benchmark: predict the pressure in a square from its permeability.
+
+    The inputs are random fields, thresholded to the two values 3 and 12.
 
     Args:
-        size: `"paper"` has 85 points a side and 1200 training samples. `"reduced"` has 33 and 384.
+        size: `"paper"` has 85 points a side and 1200 training samples. `"reduced"`, the default,
+            has 33 points a side and 384 samples.
     """
     paper = is_paper_size(size)
     points = 85 if paper else 33
 
     def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
-        modes, width, padding = (12, 32, 9) if paper else (8, 16, 3)
-        model = FNO(2, modes, width, mlp=paper, padding=padding, key=key)
+        if paper:
+            model = FNO(num_dims=2, modes=12, width=32, mlp=True, padding=9, key=key)
+        else:
+            model = FNO(num_dims=2, modes=8, width=16, padding=3, key=key)
         return normalised(model, data.model_inputs, data.labels)
 
     interior = np.pad(np.ones((points - 2, points - 2), bool), 1)
@@ -36,7 +41,7 @@ def darcy_problem(size: Size = "reduced") -> Problem:
         shifted=validation_sets(points),
         suites=suites(points),
         make_model=make_model,
-        constraint=Flips(round(0.05 * points**2), LOW, HIGH, mask=interior),
+        constraint=Flips(round(0.05 * points**2), low=LOW, high=HIGH, mask=interior),
         num_train=1200 if paper else 384,
         num_test=300 if paper else 64,
         num_attacked=50 if paper else 32,

@@ -1,27 +1,45 @@
-"""The shifted sets of the Darcy benchmark. The suites are fixed: never tune on them."""
+"""The shifted sets of the Darcy benchmark. The suites are fixed: never tune on them.
 
-from collections.abc import Callable
+A set is a texture with its parameters alpha and tau, thresholded so that a given fraction of each
+sample has the high value. A set's random seed is made from its title, so titles must not change.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..fields import families
+from ..fields import textures
+from ..fields.textures import Square
 from ..fields.transforms import threshold
 from .problem import Sampler, Sets
 
-LOW, HIGH = 3.0, 12.0
+LOW = 3.0
+HIGH = 12.0
 
-# Each family, with the ranges of alpha and tau that the broad suite spans.
-_FAMILIES: dict[str, tuple[Callable, tuple[float, float], tuple[float, float]]] = {
-    "matern smooth": (families.matern, (3.3, 5.2), (1.2, 3)),
-    "matern fine": (families.matern, (1.05, 1.8), (7, 16)),
-    "high-pass": (families.high_pass, (0.8, 1.6), (5, 13)),
-    "band-pass": (families.band_pass, (1.2, 2.6), (2, 8)),
-    "wave mix": (families.wave_mix, (1.7, 2.7), (2, 6)),
-    "blocky tiles": (families.blocky_tiles, (2, 4), (2, 5)),
-    "rectangles": (families.rectangles, (1.2, 1.7), (5, 11)),
-    "cellular blobs": (families.cellular_blobs, (1.9, 3.5), (2, 7)),
+Texture = Callable[..., Square]
+Row = tuple[float, float, float]  # The high fraction, alpha and tau.
+
+
+class _Family(NamedTuple):
+    """A texture, with the ranges of its parameters that the broad suite spans."""
+
+    texture: Texture
+    alphas: tuple[float, float]
+    taus: tuple[float, float]
+
+
+_FAMILIES = {
+    "matern smooth": _Family(textures.matern, alphas=(3.3, 5.2), taus=(1.2, 3)),
+    "matern fine": _Family(textures.matern, alphas=(1.05, 1.8), taus=(7, 16)),
+    "high-pass": _Family(textures.high_pass, alphas=(0.8, 1.6), taus=(5, 13)),
+    "band-pass": _Family(textures.band_pass, alphas=(1.2, 2.6), taus=(2, 8)),
+    "wave mix": _Family(textures.wave_mix, alphas=(1.7, 2.7), taus=(2, 6)),
+    "blocky tiles": _Family(textures.blocky_tiles, alphas=(2, 4), taus=(2, 5)),
+    "rectangles": _Family(textures.rectangles, alphas=(1.2, 1.7), taus=(5, 11)),
+    "cellular blobs": _Family(textures.cellular_blobs, alphas=(1.9, 3.5), taus=(2, 7)),
 }
 
 # The high fraction, alpha and tau of each set in the paper's Table 34.
@@ -63,50 +81,60 @@ _PAPER = {
 # fmt: on
 
 
-def _draw(family: Callable, points: int, settings: Array, key: PRNGKeyArray) -> Array:
-    fraction, alpha, tau = settings
-    return threshold(family(points, alpha, tau, key), LOW, HIGH, fraction=fraction)  # pyright: ignore
-
-
-def _sampler(family: Callable, points: int, *settings: float) -> Sampler:
-    return Partial(_draw, family, points, np.array(settings, np.float32))
-
-
 def training_sampler(points: int, alpha: float = 2, tau: float = 3) -> Sampler:
-    """The cosine-basis field, thresholded at zero."""
-    return lambda key: threshold(families.matern(points, alpha, tau, key), LOW, HIGH)
+    """The Matern texture, thresholded at zero. The defaults are those of the training inputs."""
+    return Partial(_draw_at_zero, points, alpha, tau)
 
 
 def validation_sets(points: int) -> Sets:
     """The sets to tune on."""
     return {
-        "finer": training_sampler(points, 1.5, 10),
-        "smoother": training_sampler(points, 4, 2),
-        "sparse": _sampler(families.matern, points, 0.25, 2, 3),
-        "dense": _sampler(families.matern, points, 0.75, 2, 6),
-        "waves": _sampler(families.wave_mix, points, 0.35, 3, 7),
-        "tiles": _sampler(families.blocky_tiles, points, 0.18, 1.8, 6),
-        "blobs": _sampler(families.cellular_blobs, points, 0.62, 1.7, 8),
-        "speckle": _sampler(families.high_pass, points, 0.14, 1.7, 4),
+        "finer": training_sampler(points, alpha=1.5, tau=10),
+        "smoother": training_sampler(points, alpha=4, tau=2),
+        "sparse": _sampler(textures.matern, points, fraction=0.25, alpha=2, tau=3),
+        "dense": _sampler(textures.matern, points, fraction=0.75, alpha=2, tau=6),
+        "waves": _sampler(textures.wave_mix, points, fraction=0.35, alpha=3, tau=7),
+        "tiles": _sampler(textures.blocky_tiles, points, fraction=0.18, alpha=1.8, tau=6),
+        "blobs": _sampler(textures.cellular_blobs, points, fraction=0.62, alpha=1.7, tau=8),
+        "speckle": _sampler(textures.high_pass, points, fraction=0.14, alpha=1.7, tau=4),
     }
 
 
 def suites(points: int) -> dict[str, Sets]:
     """The paper's 50 sets, and 48 that take every family from sparse to dense."""
-    fractions, order = np.linspace(0.16, 0.84, 6), [2, 5, 0, 3, 1, 4]
-    broad = {
-        name: zip(
-            fractions, np.linspace(*alphas, num=6)[order], np.linspace(*taus, num=6), strict=True
-        )
-        for name, (_, alphas, taus) in _FAMILIES.items()
-    }
-    return {
-        suite: {
-            f"{name}, fraction {fraction:.2f}, alpha {alpha:.4g}, tau {tau:.5g}": _sampler(
-                _FAMILIES[name][0], points, fraction, alpha, tau
-            )
-            for name, rows in table.items()
-            for fraction, alpha, tau in rows
-        }
-        for suite, table in (("paper", _PAPER), ("broad", broad))
-    }
+    broad = {name: _broad_rows(family) for name, family in _FAMILIES.items()}
+    return {"paper": _sets(points, _PAPER), "broad": _sets(points, broad)}
+
+
+def _broad_rows(family: _Family) -> Iterable[Row]:
+    """Six sets that span a family's ranges. Alpha is shuffled, so as not to rise with the rest."""
+    fractions = np.linspace(0.16, 0.84, num=6)
+    alphas = np.linspace(*family.alphas, num=6)[[2, 5, 0, 3, 1, 4]]
+    taus = np.linspace(*family.taus, num=6)
+    return zip(fractions, alphas, taus, strict=True)
+
+
+def _sets(points: int, table: Mapping[str, Iterable[Row]]) -> Sets:
+    sets = {}
+    for name, rows in table.items():
+        texture = _FAMILIES[name].texture
+        for fraction, alpha, tau in rows:
+            title = f"{name}, fraction {fraction:.2f}, alpha {alpha:.4g}, tau {tau:.5g}"
+            sets[title] = _sampler(texture, points, fraction=fraction, alpha=alpha, tau=tau)
+    return sets
+
+
+def _sampler(
+    texture: Texture, points: int, *, fraction: float, alpha: float, tau: float
+) -> Sampler:
+    # As an array the parameters are traced, so that the sets of one texture share a compilation.
+    return Partial(_draw, texture, points, np.array([fraction, alpha, tau], np.float32))
+
+
+def _draw(texture: Texture, points: int, row: Float[Array, " 3"], key: PRNGKeyArray) -> Square:
+    fraction, alpha, tau = row
+    return threshold(texture(points, alpha, tau, key), LOW, HIGH, fraction=fraction)
+
+
+def _draw_at_zero(points: int, alpha: float, tau: float, key: PRNGKeyArray) -> Square:
+    return threshold(textures.matern(points, alpha, tau, key), LOW, HIGH)

@@ -17,18 +17,22 @@ from .problem import Problem, Size, is_paper_size
 
 
 def navier_stokes_problem(size: Size = "reduced") -> Problem:
-    """From vorticity frames 0 to 9 to frame 19, attacked through frame 0.
+    """The Navier-Stokes benchmark: predict vorticity frame 19 from frames 0 to 9.
+
+    An attack changes frame 0, and the solver makes the model's other nine frames from that.
 
     Args:
         size: `"paper"` has 256 points a side, viscosity 1e-5 and 1150 training samples.
-            `"reduced"` has 32 points, viscosity 1e-3 and 128 samples.
+            `"reduced"`, the default, has 32 points, viscosity 1e-3 and 128 samples.
     """
     paper = is_paper_size(size)
     points = 256 if paper else 32
 
     def make_model(key: PRNGKeyArray, data: Labelled) -> Callable:
-        modes, width, depth = (12, 20, 4) if paper else (6, 16, 3)
-        model = FNO(2, modes, width, depth=depth, in_channels=10, mlp=paper, key=key)
+        if paper:
+            model = FNO(num_dims=2, modes=12, width=20, in_channels=10, mlp=True, key=key)
+        else:
+            model = FNO(num_dims=2, modes=6, width=16, depth=3, in_channels=10, key=key)
         # Inputs and outputs share their statistics, since outputs come back in as inputs.
         return Recurrent(normalised(model, data.labels, data.labels), steps=10)
 

@@ -1,22 +1,26 @@
-"""The shifted sets of the Navier-Stokes benchmark. The suites are fixed: never tune on them."""
+"""The shifted sets of the Navier-Stokes benchmark. The suites are fixed: never tune on them.
 
+A set's random seed is made from its title, so titles must not change.
+"""
+
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..fields.sampler import random_field
 from ..fields.spectra import LaplacianSpectrum
-from ..fields.transforms import add_sawtooth, log_abs_centred, signed, square_centred
+from ..fields.transforms import Field, add_sawtooth, log_abs_centred, signed, square_centred
 from .problem import Sampler, Sets
 
-_SPECTRA = {
-    "near": [(alpha, tau) for alpha in (1.5, 3, 4.5) for tau in (4, 8, 12)],
-    "mid": [(alpha, tau) for alpha in (0.8, 2.5, 6) for tau in (2, 15, 20)],
-}
-_FAR = {
+Transform = Callable[[Field], Field]
+
+# What each set of the far suite does to a training input.
+_FAR: dict[str, Transform] = {
     "halved": lambda field: field / 2,
     "doubled": lambda field: 2 * field,
     "raised": lambda field: field + 0.25,
@@ -25,36 +29,51 @@ _FAR = {
     "signed": signed,
     "squared and doubled": lambda field: 2 * square_centred(field),
     "log-absolute": log_abs_centred,
-    "with a sawtooth": lambda field: add_sawtooth(field, 3, 0.3),
+    "with a sawtooth": functools.partial(add_sawtooth, frequency=3, amplitude=0.3),
 }
 
 
-def _draw(points: int, spectrum: Array, transform: Callable | None, key: PRNGKeyArray) -> Array:
-    field = math.sqrt(2) * random_field(key, (points, points), LaplacianSpectrum(*spectrum))  # pyright: ignore
-    return field if transform is None else transform(field)
-
-
 def sampler(
-    points: int, alpha: float = 2.5, tau: float = 7, transform: Callable | None = None
+    points: int, alpha: float = 2.5, tau: float = 7, transform: Transform | None = None
 ) -> Sampler:
-    """The paper's equation 89. The defaults are those of the training inputs."""
+    """Initial vorticity as in the paper's equation 89. The defaults give the training inputs."""
+    # As an array the parameters are traced, so that all the spectra share one compilation.
     return Partial(_draw, points, np.array([alpha, tau], np.float32), transform)
 
 
 def validation_sets(points: int) -> Sets:
     """The sets to tune on."""
     return {
-        "rougher": sampler(points, 1.8, 9),
-        "smoother": sampler(points, 3.5, 6),
-        "stronger": sampler(points, transform=lambda field: 1.5 * field),
+        "rougher": sampler(points, alpha=1.8, tau=9),
+        "smoother": sampler(points, alpha=3.5, tau=6),
+        "stronger": sampler(points, transform=_stronger),
         "squared": sampler(points, transform=square_centred),
     }
 
 
 def suites(points: int) -> dict[str, Sets]:
     """Other spectra, near the training one and further off, and transforms of training inputs."""
-    spectra = {
-        suite: {f"alpha {alpha}, tau {tau}": sampler(points, alpha, tau) for alpha, tau in pairs}
-        for suite, pairs in _SPECTRA.items()
+    return {
+        "near": _other_spectra(points, alphas=(1.5, 3, 4.5), taus=(4, 8, 12)),
+        "mid": _other_spectra(points, alphas=(0.8, 2.5, 6), taus=(2, 15, 20)),
+        "far": {title: sampler(points, transform=change) for title, change in _FAR.items()},
     }
-    return {**spectra, "far": {name: sampler(points, transform=fn) for name, fn in _FAR.items()}}
+
+
+def _other_spectra(points: int, alphas: Sequence[float], taus: Sequence[float]) -> Sets:
+    return {
+        f"alpha {alpha}, tau {tau}": sampler(points, alpha=alpha, tau=tau)
+        for alpha, tau in itertools.product(alphas, taus)
+    }
+
+
+def _stronger(field: Field) -> Field:
+    return 1.5 * field
+
+
+def _draw(
+    points: int, parameters: Float[Array, " 2"], transform: Transform | None, key: PRNGKeyArray
+) -> Field:
+    alpha, tau = parameters
+    field = math.sqrt(2) * random_field(key, (points, points), LaplacianSpectrum(alpha, tau))
+    return field if transform is None else transform(field)
