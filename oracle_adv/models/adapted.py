@@ -1,51 +1,66 @@
 """A model between frozen transforms of its input and output."""
 
+import copy
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core.batches import as_batch
 from ..core.trees import Frozen
 
 
+def _as_array(value: ArrayLike) -> Array:
+    """`jnp.asarray`, without the compilation that it takes for a number or a NumPy array."""
+    if isinstance(value, int | float | np.ndarray | np.generic):
+        return jax.device_put(copy.copy(value))  # A CPU may share the memory that it is given.
+    return jnp.asarray(value)
+
+
 class Affine(eqx.Module):
     """The map x -> (x - centre) * scale + shift, in the dtype of x.
 
+    Each attribute is a number, or an array that broadcasts to one sample.
+
     Attributes:
-        scale: A number, or an array that broadcasts to one sample.
-        shift: The same.
-        centre: The same. It is taken off first, which keeps the digits of data with a large mean.
+        scale: The factor. The default is 1.
+        shift: What is added after scaling. The default is 0.
+        centre: What is taken off before scaling, which keeps the digits of data with a large mean.
+            The default is 0.
     """
 
-    scale: Float[Array, "..."] = eqx.field(default=1.0, converter=jnp.asarray)
-    shift: Float[Array, "..."] = eqx.field(default=0.0, converter=jnp.asarray)
-    centre: Float[Array, "..."] = eqx.field(default=0.0, converter=jnp.asarray)
+    scale: Float[Array, "..."] = eqx.field(default=1.0, converter=_as_array)
+    shift: Float[Array, "..."] = eqx.field(default=0.0, converter=_as_array)
+    centre: Float[Array, "..."] = eqx.field(default=0.0, converter=_as_array)
 
     def __call__(self, x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
         """Applies the map to one sample."""
         x = jnp.asarray(x)
-        fit = lambda a: jnp.broadcast_to(a.astype(x.dtype), x.shape)
-        return (x - fit(self.centre)) * fit(self.scale) + fit(self.shift)
+
+        def like_x(parameter: Float[Array, "..."]) -> Float[Array, " *shape"]:
+            return jnp.broadcast_to(parameter.astype(x.dtype), x.shape)
+
+        return (x - like_x(self.centre)) * like_x(self.scale) + like_x(self.shift)
 
 
 class Adapted(eqx.Module):
-    """`post(model(pre(x)))`, where training leaves `pre` and `post` alone.
+    """The model `post(model(pre(x)))`, in which training leaves `pre` and `post` alone.
 
     Use it for normalisers, so that the model works in physical units, and to add or drop channel
     axes.
 
     Args:
         model: Any callable on one sample.
-        pre: Applied to the input, or `None`.
-        post: Applied to the output, or `None`.
+        pre: A function to apply to the input. By default there is none.
+        post: A function to apply to the output. By default there is none.
     """
 
     model: Callable
-    ends: Frozen
+    ends: Frozen  # Holds the pair (pre, post).
 
     def __init__(self, model: Callable, pre: Callable | None = None, post: Callable | None = None):
         self.model = model
@@ -76,22 +91,40 @@ def normalised(
 ) -> Adapted:
     """Wraps a model so that it sees inputs and makes outputs of mean 0 and variance 1.
 
+    The result takes and returns physical units, and training leaves its statistics alone.
+
     Args:
         model: Any callable on one sample.
         inputs: A batch of the model's inputs, in physical units.
-        outputs: A batch of its targets.
+        outputs: A batch of its targets, in physical units.
         per_channel: Whether each entry of a sample's first axis gets statistics of its own.
-            Otherwise all entries share them.
+            By default all entries share them.
     """
+    before = _statistics(inputs, "inputs", per_channel)
+    after = _statistics(outputs, "outputs", per_channel)
+    inverse_std = np.asarray(1 / before.std, before.std.dtype)
+    return Adapted(
+        model,
+        pre=Affine(scale=inverse_std, centre=before.mean),
+        post=Affine(scale=after.std, shift=after.mean),
+    )
 
-    def statistics(batch: Array, name: str) -> tuple[Array, Array]:
-        batch = as_batch(batch, name)
-        values = np.asarray(batch, np.float64)
-        axes = (0, *range(2, values.ndim)) if per_channel else None
-        mean, std = (f(values, axes, keepdims=per_channel) for f in (np.mean, np.std))
-        pair = (mean, np.where(std > 0, std, 1))
-        return jax.tree.map(lambda a: jnp.asarray(a[0] if per_channel else a, batch.dtype), pair)
 
-    in_mean, in_std = statistics(inputs, "inputs")
-    out_mean, out_std = statistics(outputs, "outputs")
-    return Adapted(model, Affine(1 / in_std, centre=in_mean), Affine(out_std, shift=out_mean))
+class _Statistics(NamedTuple):
+    mean: np.ndarray
+    std: np.ndarray  # It is 1 for data that does not vary, so it is safe to divide by.
+
+
+def _statistics(batch: Float[Array, "batch *shape"], name: str, per_channel: bool) -> _Statistics:
+    """Sums in float64, and gives the results in the batch's dtype, to broadcast to one sample."""
+    batch = as_batch(batch, name)
+    values = np.asarray(batch, np.float64)
+    if per_channel:
+        axes = (0, *range(2, values.ndim))
+        mean = values.mean(axes, keepdims=True)[0]
+        std = values.std(axes, keepdims=True)[0]
+    else:
+        mean = values.mean()
+        std = values.std()
+    dtype = jax.dtypes.canonicalize_dtype(batch.dtype)
+    return _Statistics(mean=np.asarray(mean, dtype), std=np.where(std > 0, std, 1).astype(dtype))

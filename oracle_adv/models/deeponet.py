@@ -16,10 +16,13 @@ from .layers import Pointwise
 
 
 def _layers(sizes: list[int], key: PRNGKeyArray) -> tuple[Pointwise, ...]:
+    """The layers of a network, given the size of its input and of each layer's output."""
     keys = jax.random.split(key, len(sizes) - 1)
-    pairs = zip(itertools.pairwise(sizes), keys, strict=True)
-    # Weights of variance 1 / inputs keep signals alive through the tanh layers.
-    return tuple(jax.tree.map(lambda w: w * 3**0.5, Pointwise(*size, key=k)) for size, k in pairs)
+    # This gain gives weights of variance 1 / inputs, which keep signals alive through tanh layers.
+    return tuple(
+        Pointwise(in_size, out_size, gain=3**0.5, key=layer_key)
+        for (in_size, out_size), layer_key in zip(itertools.pairwise(sizes), keys, strict=True)
+    )
 
 
 class DeepONet(eqx.Module):
@@ -29,13 +32,14 @@ class DeepONet(eqx.Module):
     network of the point, plus a bias. Both use tanh.
 
     Args:
-        shape: Points on each axis.
-        width: Of every layer, and the length of the inner product.
-        branch_depth: Layers of the branch.
-        trunk_depth: Layers of the trunk.
+        shape: The number of points on each axis. The model works on this grid only.
+        width: The width of every layer, and the length of the inner product. The default is 128.
+        branch_depth: The number of layers in the branch. The default is 4.
+        trunk_depth: The number of layers in the trunk. The default is 3.
         harmonics: The trunk reads sin and cos of this many harmonics of each coordinate, which
-            makes the output periodic. With `None` it reads the coordinates, from -1 to 1.
-        key: For the initial weights.
+            makes the output periodic. The default is 2. With `None` it reads the coordinates
+            themselves, from -1 to 1.
+        key: A random key, for the initial weights.
     """
 
     branch: tuple[Pointwise, ...]
@@ -57,26 +61,32 @@ class DeepONet(eqx.Module):
         harmonics: int | None = 2,
         key: PRNGKeyArray,
     ):
-        self.shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-        self.width, self.harmonics = width, harmonics
-        self.branch_depth, self.trunk_depth = branch_depth, trunk_depth
-        for name in ("width", "branch_depth", "trunk_depth"):
-            check_count(name, getattr(self, name))
+        check_count("width", width)
+        check_count("branch_depth", branch_depth)
+        check_count("trunk_depth", trunk_depth)
         if harmonics is not None:
             check_count("harmonics", harmonics)
-        keys = jax.random.split(key)
-        self.branch = _layers([math.prod(self.shape)] + [width] * branch_depth, keys[0])
-        self.trunk = _layers([self._features().shape[-1]] + [width] * trunk_depth, keys[1])
+        self.shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        self.width = width
+        self.branch_depth = branch_depth
+        self.trunk_depth = trunk_depth
+        self.harmonics = harmonics
+
+        branch_key, trunk_key = jax.random.split(key)
+        num_features = self._trunk_input().shape[-1]
+        self.branch = _layers([math.prod(self.shape)] + [width] * branch_depth, branch_key)
+        self.trunk = _layers([num_features] + [width] * trunk_depth, trunk_key)
         self.bias = jnp.zeros(())
 
-    def _features(self) -> Float[np.ndarray, "*grid features"]:
+    def _trunk_input(self) -> Float[np.ndarray, "*grid features"]:
+        """What the trunk reads at each point: its coordinates, or harmonics of them."""
         periodic = self.harmonics is not None
         axes = (np.linspace(-1, 1, n, endpoint=not periodic) for n in self.shape)
         points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
         if self.harmonics is None:
             return points
-        angles = np.concatenate([np.pi * m * points for m in range(1, self.harmonics + 1)], -1)
-        return np.concatenate([np.cos(angles), np.sin(angles)], -1)
+        angles = np.concatenate([np.pi * m * points for m in range(1, self.harmonics + 1)], axis=-1)
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
 
     def __call__(self, x: Float[Array, " *grid"]) -> Float[Array, " *grid"]:
         """The prediction for one sample."""
@@ -85,11 +95,14 @@ class DeepONet(eqx.Module):
             raise ValueError(
                 f"This DeepONet takes one sample of shape {self.shape}, not {x.shape}."
             )
-        weights, basis = x.ravel(), jnp.asarray(self._features(), x.dtype)
+        coefficients = x.ravel()
         for layer in self.branch[:-1]:
-            weights = jnp.tanh(layer(weights))
+            coefficients = jnp.tanh(layer(coefficients))
+        coefficients = self.branch[-1](coefficients) / self.width**0.5
+
+        basis = jnp.asarray(self._trunk_input(), x.dtype)
         for layer in self.trunk:
             basis = jnp.tanh(layer(basis))
-        weights = self.branch[-1](weights) / self.width**0.5
-        output = jnp.tensordot(basis, weights, 1, precision=jax.lax.Precision.HIGHEST)
+
+        output = jnp.tensordot(basis, coefficients, axes=1, precision=jax.lax.Precision.HIGHEST)
         return output + self.bias.astype(x.dtype)

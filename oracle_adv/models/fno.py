@@ -13,21 +13,34 @@ from ..core.arguments import check_count
 from .layers import Pointwise, SpectralConvolution, gelu
 
 
+def _apply_mlp(
+    layers: tuple[Pointwise, Pointwise], v: Float[Array, "*grid in"]
+) -> Float[Array, "*grid out"]:
+    hidden, output = layers
+    return output(gelu(hidden(v)))
+
+
 class _Block(eqx.Module):
+    """A spectral convolution, optionally followed by an MLP, plus a pointwise skip connection."""
+
     spectral: SpectralConvolution
     skip: Pointwise
     mlp: tuple[Pointwise, Pointwise] | None
 
-    def __init__(self, modes: tuple[int, ...], width: int, mlp: bool, key: PRNGKeyArray):
-        keys = jax.random.split(key, 4)
-        self.spectral = SpectralConvolution(modes, width, key=keys[0])
-        self.skip, first, second = (Pointwise(width, width, key=key) for key in keys[1:])
-        self.mlp = (first, second) if mlp else None
+    def __init__(self, modes: tuple[int, ...], width: int, *, mlp: bool, key: PRNGKeyArray):
+        spectral_key, skip_key, hidden_key, output_key = jax.random.split(key, 4)
+        self.spectral = SpectralConvolution(modes, width, key=spectral_key)
+        self.skip = Pointwise(width, width, key=skip_key)
+        if mlp:
+            hidden = Pointwise(width, width, key=hidden_key)
+            self.mlp = (hidden, Pointwise(width, width, key=output_key))
+        else:
+            self.mlp = None
 
     def __call__(self, v: Float[Array, "*grid width"]) -> Float[Array, "*grid width"]:
         mixed = self.spectral(v)
         if self.mlp is not None:
-            mixed = self.mlp[1](gelu(self.mlp[0](mixed)))
+            mixed = _apply_mlp(self.mlp, mixed)
         return mixed + self.skip(v)
 
 
@@ -41,18 +54,24 @@ class FNO(eqx.Module):
 
     Args:
         num_dims: The number of grid axes: 1, 2 or 3.
-        modes: Fourier modes to keep on each axis, one number or one per axis. A grid with fewer
-            modes uses those that it has.
-        width: Channels inside the model.
-        depth: The number of blocks.
-        in_channels: `None` for inputs of shape `grid`; else they have shape `(in_channels, *grid)`.
-        out_channels: The same for outputs.
-        mlp: Whether to use the paper's block, `gelu(mlp(spectral(v)) + linear(v))`.
-        head_width: Hidden channels of the head: by default twice the width in 1D, else four times.
-        padding: Zeros added to each axis inside the model, for fields that are not periodic.
-        coordinates: Whether to append each axis's position in [0, 1) as an input channel. Without
-            them, and without padding, the model commutes with periodic shifts.
-        key: For the initial weights.
+        modes: How many Fourier modes to keep on each axis: one number, or one per axis. A grid
+            with fewer modes uses those that it has.
+        width: The number of channels inside the model.
+        depth: The number of blocks. The default is 4.
+        in_channels: If given, an input has shape `(in_channels, *grid)`. By default it has no
+            channel axis.
+        out_channels: If given, an output has shape `(out_channels, *grid)`. By default it has no
+            channel axis.
+        mlp: Whether to use the paper's block, `gelu(mlp(spectral(v)) + linear(v))`. The default is
+            false.
+        head_width: The number of hidden channels in the head. The default is twice the width in
+            1D, and otherwise four times.
+        padding: How many zeros to append to each axis inside the model, for fields that are not
+            periodic. The default is none.
+        coordinates: Whether to append each axis's position in [0, 1) as an input channel, as it
+            does by default. Without them, and without padding, the model commutes with periodic
+            shifts.
+        key: A random key, for the initial weights.
     """
 
     lift: Pointwise
@@ -94,37 +113,49 @@ class FNO(eqx.Module):
         check_count("width", width)
         check_count("depth", depth)
         check_count("padding", padding, least=0)
-        self.num_dims, self.modes, self.width, self.depth = num_dims, modes, width, depth
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.mlp, self.padding, self.coordinates = mlp, padding, coordinates
+        self.num_dims = num_dims
+        self.modes = modes
+        self.width = width
+        self.depth = depth
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.mlp = mlp
         self.head_width = head_width or width * (2 if num_dims == 1 else 4)
+        self.padding = padding
+        self.coordinates = coordinates
 
-        keys = jax.random.split(key, depth + 3)
-        self.lift = Pointwise((in_channels or 1) + num_dims * coordinates, width, key=keys[0])
-        self.blocks = tuple(_Block(modes, width, mlp, key) for key in keys[3:])
+        lift_key, hidden_key, output_key, *block_keys = jax.random.split(key, depth + 3)
+        coordinate_channels = num_dims if coordinates else 0
+        self.lift = Pointwise((in_channels or 1) + coordinate_channels, width, key=lift_key)
+        self.blocks = tuple(_Block(modes, width, mlp=mlp, key=key) for key in block_keys)
         self.head = (
-            Pointwise(width, self.head_width, key=keys[1]),
-            Pointwise(self.head_width, out_channels or 1, key=keys[2]),
+            Pointwise(width, self.head_width, key=hidden_key),
+            Pointwise(self.head_width, out_channels or 1, key=output_key),
         )
 
     def __call__(self, x: Float[Array, " *in_shape"]) -> Float[Array, " *out_shape"]:
         """The prediction for one sample."""
-        x = trees.as_floats(x, "x")
+        v = self._channels_last(trees.as_floats(x, "x"))
+        grid = v.shape[:-1]
+        if self.coordinates:
+            positions = np.meshgrid(*(np.arange(n) / n for n in grid), indexing="ij")
+            v = jnp.concatenate([v, np.stack(positions, axis=-1).astype(v.dtype)], axis=-1)
+
+        v = jnp.pad(self.lift(v), [(0, self.padding)] * self.num_dims + [(0, 0)])
+        for block in self.blocks[:-1]:
+            v = gelu(block(v))
+        v = self.blocks[-1](v)
+        without_padding = tuple(slice(n) for n in grid)
+        v = _apply_mlp(self.head, v[without_padding])
+        return v[..., 0] if self.out_channels is None else jnp.moveaxis(v, -1, 0)
+
+    def _channels_last(self, x: Float[Array, " *in_shape"]) -> Float[Array, "*grid channels"]:
+        """Checks a sample's shape, and lays it out as the layers want it."""
         channels = () if self.in_channels is None else (self.in_channels,)
         if x.ndim != len(channels) + self.num_dims or x.shape[: len(channels)] != channels:
-            expected = ", ".join([*map(str, channels), *["points"] * self.num_dims])
+            expected = ", ".join([str(count) for count in channels] + ["points"] * self.num_dims)
             raise ValueError(
                 f"This FNO takes one sample of shape ({expected}), but got {x.shape}. "
                 "Use `jax.vmap` for a batch, and `in_channels` for a channel axis."
             )
-        grid = x.shape[len(channels) :]
-        v = jnp.moveaxis(x, 0, -1) if channels else x[..., None]
-        if self.coordinates:
-            positions = np.meshgrid(*(np.arange(n) / n for n in grid), indexing="ij")
-            v = jnp.concatenate([v, np.stack(positions, -1).astype(x.dtype)], -1)
-        v = jnp.pad(self.lift(v), [(0, self.padding)] * self.num_dims + [(0, 0)])
-        for block in self.blocks[:-1]:
-            v = gelu(block(v))
-        v = self.blocks[-1](v)[tuple(slice(n) for n in grid)]
-        v = self.head[1](gelu(self.head[0](v)))
-        return v[..., 0] if self.out_channels is None else jnp.moveaxis(v, -1, 0)
+        return x[..., None] if self.in_channels is None else jnp.moveaxis(x, 0, -1)

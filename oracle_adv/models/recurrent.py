@@ -17,11 +17,14 @@ _RECOMPUTE_FROM = 2**16
 class Recurrent(eqx.Module):
     """Predicts `steps` frames ahead, one at a time, through a sliding window.
 
+    Its input is a window of frames on axis 0. Each predicted frame joins the end of the window,
+    and the oldest one drops out. It is the usual model for a [`Rollout`][oracle_adv.Rollout].
+
     Attributes:
-        model: From a window of frames on axis 0 to the next frame, such as an FNO whose
+        model: Maps a window of frames to the next frame. It may be an FNO whose
             `in_channels` is the window's length.
         steps: How many frames to predict.
-        all_frames: Whether to return all of them on axis 0, instead of the last.
+        all_frames: Whether to return all of them, on axis 0. By default it returns the last.
     """
 
     model: Callable
@@ -34,7 +37,9 @@ class Recurrent(eqx.Module):
     def __call__(self, frames: Float[Array, "window *shape"]) -> Float[Array, "..."]:
         """The prediction for one sample."""
 
-        def step(window: Array, _: None) -> tuple[Array, Array]:
+        def step(
+            window: Float[Array, "window *shape"], _: None
+        ) -> tuple[Float[Array, "window *shape"], Float[Array, " *shape"]]:
             frame = self.model(window)
             if frame.shape != window.shape[1:]:
                 raise ValueError(
@@ -44,6 +49,6 @@ class Recurrent(eqx.Module):
             return jnp.concatenate([window[1:], frame[None].astype(window.dtype)]), frame
 
         frames = trees.as_floats(frames, "frames")
-        body = jax.checkpoint(step) if frames.size >= _RECOMPUTE_FROM else step  # pyright: ignore
+        body = eqx.filter_checkpoint(step) if frames.size >= _RECOMPUTE_FROM else step
         _, predicted = jax.lax.scan(body, frames, length=self.steps)
         return predicted if self.all_frames else predicted[-1]

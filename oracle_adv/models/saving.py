@@ -1,7 +1,6 @@
 """Models as safetensors files, with their architecture as JSON metadata."""
 
 import inspect
-import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from ..core.errors import Argument, ArgumentError
 from ..storage.tensors import FileKind, named_leaves, restore
 from .adapted import Adapted, Affine
 from .deeponet import DeepONet
@@ -33,8 +33,8 @@ def save_model(path: str | os.PathLike, model: PyTree) -> None:
     functions is saved without its architecture, and needs `like=` to load.
 
     Args:
-        path: Where to write, by convention `*.safetensors`.
-        model: A pytree, such as an Equinox module.
+        path: Where to write. By convention its name ends in `.safetensors`.
+        model: A pytree of weights, such as an Equinox module.
     """
     if isinstance(model, str | os.PathLike):
         raise TypeError("`save_model` takes the path first, and then the model.")
@@ -47,51 +47,82 @@ def save_model(path: str | os.PathLike, model: PyTree) -> None:
 
 
 def load_model(path: str | os.PathLike, *, like: PyTree = None) -> Any:
-    """Reads a file from `save_model`. It runs no code from the file.
+    """Reads a model that [`save_model`][oracle_adv.save_model] wrote.
+
+    It runs no code from the file.
 
     Args:
-        path: The file.
-        like: A model of the same structure, whose weights are replaced. Needed only for your own
-            classes and functions.
+        path: The file to read.
+        like: A model of the same structure. The result is a copy of it with the file's weights.
+            It is needed only if the model holds your own classes or functions.
     """
     tensors, header = _FILE.read(path)
     if like is None:
         if header["architecture"] is None:
-            raise ValueError(
-                f"The model in {path} has classes or functions of its own. Build one like it, "
-                "and pass that as `load_model(path, like=...)`."
+            raise ArgumentError(
+                f"The model in {path} has classes or functions of its own. Build one with the "
+                "same structure, and give it as ",
+                Argument("like"),
+                ".",
             )
-        like = eqx.filter_eval_shape(lambda: _build(header["architecture"]))
+        like = _skeleton(header["architecture"])
+        # Every leaf of a built-in model is a JAX array, and this way none takes a compilation.
+        tensors = jax.device_put(tensors)
     return restore(tensors, like, path, "the model")
 
 
 def _architecture(model: PyTree) -> Any:
-    """How to build the model's structure again, or `None` if its arguments do not tell."""
+    """A JSON description from which `_build` makes the model's structure, or `None`."""
     try:
-        description = json.loads(json.dumps(_describe(model), default=np.generic.item))
-    except TypeError:
+        description = _describe(model)
+    except _NotBuiltIn:
         return None
-    rebuilt = eqx.filter_eval_shape(lambda: _build(description))
-    outline = lambda tree: (jax.tree.structure(tree), [np.shape(a) for a in jax.tree.leaves(tree)])
-    return description if outline(rebuilt) == outline(model) else None
+    # A model that was edited after it was made is no longer what its arguments say.
+    return description if _same_layout(_skeleton(description), model) else None
+
+
+def _same_layout(first: PyTree, second: PyTree) -> bool:
+    same_structure = jax.tree.structure(first) == jax.tree.structure(second)
+    return same_structure and all(
+        np.shape(a) == np.shape(b)
+        for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    )
+
+
+class _NotBuiltIn(Exception):
+    """A model holds something that a file cannot name."""
 
 
 def _describe(value: Any) -> Any:
+    """A built-in model, or one of its arguments, as JSON. An array is described by its shape."""
     if isinstance(value, jax.Array):
-        return {"shape": value.shape}
-    if type(value) not in _CLASSES.values():
+        return {"shape": list(value.shape)}
+    if isinstance(value, np.generic):
+        return _describe(value.item())
+    if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, tuple | list) and all(np.isscalar(item) for item in value):
+        return [_describe(item) for item in value]
+    if type(value) not in _CLASSES.values():
+        raise _NotBuiltIn
     names = inspect.signature(type(value).__init__).parameters.keys() - {"self", "key"}
     arguments = {name: _describe(getattr(value, name)) for name in sorted(names)}
     return {"class": type(value).__name__, "arguments": arguments}
 
 
+def _skeleton(description: Any) -> PyTree:
+    """The described model with shapes in place of its weights, so that none are drawn."""
+    return eqx.filter_eval_shape(lambda: _build(description))
+
+
 def _build(description: Any) -> Any:
+    """The inverse of `_describe`, apart from the values of the arrays."""
     if not isinstance(description, dict):
         return description
     if "shape" in description:
         return jnp.zeros(description["shape"])
-    if (cls := _CLASSES.get(description["class"])) is None:
+    cls = _CLASSES.get(description["class"])
+    if cls is None:
         raise ValueError(f"This release has no model `{description['class']}`. Upgrade oracle-adv.")
     arguments = {name: _build(value) for name, value in description["arguments"].items()}
     if "key" in inspect.signature(cls.__init__).parameters:

@@ -8,11 +8,17 @@ from scipy.special import erf
 import oracle_adv as oa
 
 
+def affine(layer, v):
+    return v @ layer.weight + layer.bias
+
+
+def gelu(v):
+    return v * (1 + erf(v / np.sqrt(2))) / 2
+
+
 def numpy_fno(model, x):
     """The same network with whole FFTs, in float64."""
     model = jax.tree.map(np.float64, model)
-    affine = lambda layer, v: v @ layer.weight + layer.bias
-    gelu = lambda v: v * (1 + erf(v / np.sqrt(2))) / 2
     v = np.moveaxis(x, 0, -1) if model.in_channels else x[..., None]
     grid = v.shape[:-1]
     positions = np.stack(np.meshgrid(*(np.arange(n) / n for n in grid), indexing="ij"), -1)

@@ -12,6 +12,7 @@ import safetensors.numpy
 from helpers import gap
 
 import oracle_adv as oa
+from oracle_adv.core.errors import Argument, ArgumentError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -61,8 +62,9 @@ class Own(eqx.Module):
 def test_a_users_class_loads_with_a_template(key, tmp_path):
     model = Own(jnp.array([1 + 2j, 3j], jnp.complex64), 0.1, key)
     oa.save_model(tmp_path / "model", model)
-    with pytest.raises(ValueError, match="like="):
+    with pytest.raises(ArgumentError, match="give it as `like`") as error:
         oa.load_model(tmp_path / "model")
+    assert Argument("like") in error.value.args
     like = Own(jnp.zeros(2, jnp.complex64), 0.0, jax.random.key(9))
     assert eqx.tree_equal(oa.load_model(tmp_path / "model", like=like), model)
 
@@ -70,7 +72,7 @@ def test_a_users_class_loads_with_a_template(key, tmp_path):
 def test_an_edited_model_is_not_rebuilt_from_its_arguments(key, tmp_path):
     model = eqx.tree_at(lambda m: m.blocks, small(key), small(key).blocks * 2)
     oa.save_model(tmp_path / "model", model)
-    with pytest.raises(ValueError, match="like="):
+    with pytest.raises(ValueError, match="give it as `like`"):
         oa.load_model(tmp_path / "model")
 
 
