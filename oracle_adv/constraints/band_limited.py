@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core import trees
 from ..core.arguments import check_count, check_positive
@@ -11,25 +11,29 @@ from ..core.norms import norm, normalise
 from ..fields.sampler import filter_field, mode_lengths
 from .ball import LpBall
 from .projections import project
-from .protocol import AbstractConstraint, Scalar, Vector
+from .protocol import AbstractConstraint, Scalar, Vector, Violations
 
 
 class BandLimitedBall(AbstractConstraint):
-    """Changes of a periodic field with 2-norm at most `radius`, made of modes with |m| <= `modes`.
+    """Allows smooth changes of a periodic field: low Fourier modes only, of bounded 2-norm.
+
+    For instance, `BandLimitedBall(0.02, modes=8, rms=True)` allows a change with a root mean
+    square of 0.02 whose shortest wave is an eighth of the domain.
 
     Args:
-        radius: One number, or one per sample.
+        radius: The largest 2-norm of a change: one number, or one per sample.
         modes: The highest mode, as the length of its integer index vector. Mode 1 is one wave
             across the domain.
         num_dims: How many of a sample's last axes are the grid. The default is all of them.
-        rms: As for [`LpBall`][oracle_adv.LpBall].
-        relative: The same.
+        rms: If true, the radius bounds the root mean square of the change instead of its 2-norm,
+            so that it means the same on every grid.
+        relative: If true, the radius is a fraction of each sample's range, max - min.
     """
 
     radius: Float[Array, " *batch"]
     modes: Float[Array, ""]
     num_dims: int | None = eqx.field(static=True)
-    _units: LpBall
+    _units: LpBall  # Holds `rms` and `relative`, and works out the unit that they imply.
 
     def __init__(
         self,
@@ -44,18 +48,10 @@ class BandLimitedBall(AbstractConstraint):
         check_positive("modes", modes, or_zero=True)
         if num_dims is not None:
             check_count("num_dims", num_dims)
-        self.radius, self.modes = trees.parameter(radius), trees.parameter(modes)
-        self.num_dims, self._units = num_dims, LpBall(1.0, rms=rms, relative=relative)
-
-    def _low_pass(self, x: PyTree[Array], z: Vector) -> Vector:
-        def low_pass(field: Array) -> Array:
-            grid = field.shape[-(self.num_dims or field.ndim) :]
-            keep = jnp.asarray(mode_lengths(grid), z.dtype) <= trees.cast(self.modes, z.dtype)
-            filtered = jax.vmap(filter_field, (0, None))(field.reshape(-1, *grid), keep)
-            return filtered.reshape(field.shape)
-
-        fields = trees.unflatten(z, x)
-        return trees.flatten(jax.tree.map(lambda a: low_pass(a) if a.ndim else a, fields))
+        self.radius = trees.parameter(radius)
+        self.modes = trees.parameter(modes)
+        self.num_dims = num_dims
+        self._units = LpBall(1.0, rms=rms, relative=relative)
 
     def unit(self, x: PyTree[Array]) -> Vector:
         return self._units.unit(x)
@@ -64,10 +60,25 @@ class BandLimitedBall(AbstractConstraint):
         return norm(z)
 
     def project(self, x: PyTree[Array], z: Vector) -> Vector:
-        return project(self._low_pass(x, z), self.radius, 2, None)
+        # The low modes are a subspace through the ball's centre, so the two projections compose.
+        return project(self._low_pass(x, z), self.radius, p=2, bounds=None)
 
     def move(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar, steepest: bool) -> Vector:
-        return self.project(x, z + size * (normalise(self._low_pass(x, g)) if steepest else g))
+        direction = normalise(self._low_pass(x, g)) if steepest else g
+        return self.project(x, z + size * direction)
 
-    def violations(self, x: PyTree[Array]) -> dict[str, Bool[Array, ""]]:
+    def violations(self, x: PyTree[Array]) -> Violations:
         return self._units.violations(x)
+
+    def _low_pass(self, x: PyTree[Array], z: Vector) -> Vector:
+        """z without its high modes. Each array of x is a field, or a stack of fields."""
+
+        def low_pass(array: Array) -> Array:
+            if array.ndim == 0:
+                return array
+            grid = array.shape[-(self.num_dims or array.ndim) :]
+            kept = jnp.asarray(mode_lengths(grid), z.dtype) <= trees.cast(self.modes, z.dtype)
+            fields = array.reshape(-1, *grid)
+            return jax.vmap(filter_field, in_axes=(0, None))(fields, kept).reshape(array.shape)
+
+        return trees.flatten(jax.tree.map(low_pass, trees.unflatten(z, x)))

@@ -1,28 +1,37 @@
 """Flips of a two-valued field."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.arguments import check_positive
-from .protocol import AbstractConstraint, Scalar, Vector
+from .protocol import AbstractConstraint, Scalar, Vector, Violations
+
+
+class _Levels(NamedTuple):
+    """For each entry of an input, which of the two values it has, and which a flip gives it."""
+
+    current: Vector
+    flipped: Vector
 
 
 class Flips(AbstractConstraint):
-    """At most `count` entries of a two-valued input change to the other value.
+    """Allows at most `count` entries of a two-valued input to change to the other value.
 
-    Every attacked input is two-valued. Gradients rank the flips by their first-order
-    gain, and a flip with no gain is never made.
+    Every attacked input is two-valued, like the clean ones. An entry of z is 1 for a flip and 0
+    for none, so the gradient in z is each flip's gain to first order. Steps make the flips with
+    the largest gains, and never one with no gain.
 
     Args:
-        count: One number, or one per sample. Step sizes count flips too.
-        low: One of the two values.
-        high: The other.
-        mask: True for the entries that may flip, shaped like one sample.
+        count: The most flips: one whole number, or one per sample. It is this constraint's
+            radius, and step sizes count flips too.
+        low: The smaller of the two values. The default is 0.
+        high: The larger of the two values. The default is 1.
+        mask: True for the entries that may flip, shaped like one sample. By default all may.
     """
 
     radius: Float[Array, " *batch"]
@@ -37,71 +46,102 @@ class Flips(AbstractConstraint):
         check_positive("count", count, or_zero=True)
         if not trees.is_traced(count) and np.any(np.asarray(count) % 1):
             raise ValueError(f"`count` is a whole number of entries, not a share, but is {count}.")
-        if not trees.is_traced((low, high)) and not low < high:
+        if not trees.is_traced((low, high)) and not float(low) < float(high):
             raise ValueError(f"`low` must be less than `high`, but they are {low} and {high}.")
-        self.radius, self.mask = trees.parameter(count), trees.parameters(mask)
-        self.low, self.high = trees.parameter(low), trees.parameter(high)
-
-    def _levels(self, x: PyTree[Array]) -> tuple[Vector, Vector, Vector]:
-        """Each entry, the value that it stands for, and the other value."""
-        v = trees.flatten(x)
-        low, high = trees.cast((self.low, self.high), v.dtype)
-        is_high = v > (low + high) / 2
-        return v, jnp.where(is_high, high, low), jnp.where(is_high, low, high)
+        self.radius = trees.parameter(count)
+        self.low = trees.parameter(low)
+        self.high = trees.parameter(high)
+        self.mask = trees.parameters(mask)
 
     def unit(self, x: PyTree[Array]) -> Vector:
-        v, _, other = self._levels(x)
-        free = trees.broadcast_like(1 if self.mask is None else self.mask, x, "mask")
-        return jnp.where(trees.flatten(free) != 0, other - v, 0)
+        mask = trees.broadcast_like(1 if self.mask is None else self.mask, x, "mask")
+        change = self._levels(x).flipped - trees.flatten(x)
+        return jnp.where(trees.flatten(mask) != 0, change, 0)
 
     def norm(self, z: Vector) -> Scalar:
         return jnp.sum(jnp.abs(z))
 
     def project(self, x: PyTree[Array], z: Vector) -> Vector:
-        return _largest(jnp.where((self.unit(x) != 0) & (z > 0.5), z, 0), self.radius)
+        wanted = (self.unit(x) != 0) & (z > 0.5)
+        return _mark_largest(jnp.where(wanted, z, 0), self.radius)
 
     def move(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar, steepest: bool) -> Vector:
         # All flips are equally large, so raw and steepest steps rank them alike.
+        available = (self.unit(x) != 0) & (z == 0)
         count = jnp.minimum(jnp.ceil(size), self.radius - z.sum())
-        return z + _largest(jnp.where((self.unit(x) != 0) & (z == 0), g, 0), count)
+        return z + _mark_largest(jnp.where(available, g, 0), count)
 
     def improve(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar) -> Vector:
-        """Gives up the `size` least useful flips, and spends what is free on the most useful."""
+        """Undoes the least useful flips until `size` are free, then makes the most useful ones."""
+        # Only positive scores can be kept, so the shift makes that of every existing flip positive.
         usefulness = jnp.where(z > 0, g - g.min() + jnp.finfo(g.dtype).tiny, 0)
-        kept = _largest(usefulness, jnp.floor(self.radius) - jnp.ceil(size))
+        kept = _mark_largest(usefulness, jnp.floor(self.radius) - jnp.ceil(size))
         return self.move(x, kept, g, size, True)
 
     def apply(self, x: PyTree[Array], z: Vector) -> PyTree[Array]:
-        v, _, other = self._levels(x)
-        return trees.unflatten(jnp.where(z > 0.5, other, jnp.where(jnp.isnan(z), z, v)), x)
+        # Selecting gives exactly the other value, where adding `unit * z` would round.
+        unflipped = jnp.where(jnp.isnan(z), z, trees.flatten(x))
+        return trees.unflatten(jnp.where(z > 0.5, self._levels(x).flipped, unflipped), x)
 
-    def violations(self, x: PyTree[Array]) -> dict[str, Bool[Array, ""]]:
-        v, level, other = self._levels(x)
+    def violations(self, x: PyTree[Array]) -> Violations:
+        levels = self._levels(x)
+        tolerance = 1e-6 * jnp.abs(levels.flipped - levels.current)
+        has_third_value = jnp.any(jnp.abs(trees.flatten(x) - levels.current) > tolerance)
         return {
-            "is not binary: `Flips` needs every entry to equal `low` or `high`": jnp.any(
-                jnp.abs(v - level) > 1e-6 * jnp.abs(other - level)
-            ),
+            "is not binary: `Flips` needs every entry to equal `low` or `high`": has_third_value,
             "cannot change: `mask` frees nothing": jnp.all(self.unit(x) == 0),
         }
 
+    def _levels(self, x: PyTree[Array]) -> _Levels:
+        entries = trees.flatten(x)
+        low, high = trees.cast((self.low, self.high), entries.dtype)
+        is_high = entries > (low + high) / 2
+        return _Levels(current=jnp.where(is_high, high, low), flipped=jnp.where(is_high, low, high))
 
-def _largest(scores: Vector, count: Scalar) -> Vector:
-    """Ones at the `count` largest positive scores, the first among equals."""
-    # Positive floats are ordered like their bits, so the cut can be built bit by bit. That takes
-    # a few passes over the scores, where a sort would cost more than a Darcy solve.
-    integer = jnp.dtype(f"int{8 * scores.dtype.itemsize}")
+
+class _Cutoff(NamedTuple):
+    """The state of the search for the smallest score that is still chosen."""
+
+    bits: Int[Array, ""]  # Its leading bits, as far as they are known. The others are zero.
+    next_bit: Int[Array, ""]  # A mask of the one bit to decide next.
+    num_passing: Int[Array, ""]  # How many positive scores are at least `bits`.
+
+
+def _mark_largest(scores: Vector, count: Scalar) -> Vector:
+    """Ones at the `count` largest positive scores, and zeros elsewhere. Of ties, the first win.
+
+    `jax.lax.top_k` needs a static count, and a sort would cost more than a Darcy solve. But
+    positive floats are ordered like their bit patterns read as integers. So the cutoff can be
+    built from its highest bit down: a bit is set if enough scores still pass with it. That takes
+    one cheap pass over the scores for each bit, and stops once exactly `count` pass.
+    """
+    width = 8 * scores.dtype.itemsize
+    integer = jnp.dtype(f"int{width}")
     bits = jax.lax.bitcast_convert_type(jnp.where(scores > 0, scores, 0), integer)
     count = jnp.floor(count).astype(jnp.int32)
 
-    def refine(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        cut, bit, reached = carry
-        left = jnp.sum(bits >= (cut | bit), dtype=jnp.int32)
-        cut, reached = trees.where(left >= count, (cut | bit, left), (cut, reached))
-        return cut, bit >> 1, reached
+    def too_many_pass(cutoff: _Cutoff) -> Bool[Array, ""]:
+        return (cutoff.next_bit > 0) & (cutoff.num_passing > count)
 
-    top = jnp.asarray(1 << (8 * integer.itemsize - 2), integer)
-    start = (jnp.zeros_like(top), top, jnp.sum(bits > 0, dtype=jnp.int32))
-    cut, *_ = jax.lax.while_loop(lambda carry: (carry[1] > 0) & (carry[2] > count), refine, start)
-    above, tied = bits > cut, (bits == cut) & (bits > 0)
-    room = count - jnp.sum(above, dtype=jnp.int32)
-    return (above | (tied & (jnp.cumsum(tied, dtype=jnp.int32) <= room))).astype(scores.dtype)
+    def decide_next_bit(cutoff: _Cutoff) -> _Cutoff:
+        raised = cutoff.bits | cutoff.next_bit
+        num_passing = jnp.sum(bits >= raised, dtype=jnp.int32)
+        enough = num_passing >= count
+        return _Cutoff(
+            bits=jnp.where(enough, raised, cutoff.bits),
+            next_bit=cutoff.next_bit >> 1,
+            num_passing=jnp.where(enough, num_passing, cutoff.num_passing),
+        )
+
+    start = _Cutoff(
+        bits=jnp.zeros((), integer),
+        next_bit=jnp.asarray(1 << (width - 2), integer),  # The highest bit but the sign.
+        num_passing=jnp.sum(bits > 0, dtype=jnp.int32),
+    )
+    cutoff = jax.lax.while_loop(too_many_pass, decide_next_bit, start).bits
+
+    above = bits > cutoff
+    tied = (bits == cutoff) & (bits > 0)
+    room_for_ties = count - jnp.sum(above, dtype=jnp.int32)
+    first_ties = tied & (jnp.cumsum(tied, dtype=jnp.int32) <= room_for_ties)
+    return (above | first_ties).astype(scores.dtype)

@@ -1,7 +1,8 @@
-"""Euclidean projection onto an Lp ball cut by a box, and the ball's steepest directions."""
+"""Euclidean projection onto an Lp ball cut by bounds, and the ball's steepest directions."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,52 +13,85 @@ from ..core.norms import nonzero, norm, normalise
 Vector = Float[Array, " size"]
 
 
+class Bounds(NamedTuple):
+    """The smallest and the largest value of each entry of an array."""
+
+    lower: Float[Array, " *shape"]
+    upper: Float[Array, " *shape"]
+
+
 def steepest_direction(g: Vector, p: float) -> Vector:
-    """The v of unit p-norm with the largest <g, v>. Zero for g = 0."""
+    """The vector of unit p-norm that has the largest inner product with g. It is zero if g is."""
     if p == math.inf:
         return jnp.sign(g)
     if p == 1:
         return jnp.sign(g) * jax.nn.one_hot(jnp.argmax(jnp.abs(g)), g.size, dtype=g.dtype)
-    return normalise(jnp.sign(g) * jnp.abs(normalise(g, math.inf)) ** (1 / (p - 1)), p)
+    # With the largest entry scaled to 1, the power cannot overflow, however close p is to 1.
+    magnitudes = jnp.abs(normalise(g, math.inf))
+    return normalise(jnp.sign(g) * magnitudes ** (1 / (p - 1)), p)
 
 
-def project(z: Vector, radius: Array, p: float, box: tuple[Vector, Vector] | None) -> Vector:
-    """The nearest point to z with p-norm at most `radius`, inside a box that contains zero."""
-    clipped = z if box is None else jnp.clip(z, *box)
+def project(z: Vector, radius: Float[Array, ""], p: float, bounds: Bounds | None) -> Vector:
+    """The nearest point to z with p-norm at most `radius`, within bounds that contain zero."""
+    clipped = z if bounds is None else jnp.clip(z, bounds.lower, bounds.upper)
     if p == math.inf:
         return jnp.clip(clipped, -radius, radius)
-    v = jnp.abs(z) / nonzero(radius)
-    cap = jnp.abs(clipped) / nonzero(radius)
-    size = v if box is None and p == 2 else _project_sizes(v, cap, p)
-    # This is the whole projection for p = 2. For the others it takes off their rounding.
-    projected = jnp.sign(z) * radius * (size / jnp.maximum(norm(size, p), 1))
+
+    # Projection keeps each entry's sign, so it is enough to project the magnitudes.
+    magnitudes = jnp.abs(z) / nonzero(radius)
+    if bounds is not None or p != 2:
+        caps = jnp.abs(clipped) / nonzero(radius)
+        magnitudes = _project_magnitudes(magnitudes, caps, p)
+    # For the plain 2-ball this scaling is the whole projection. Otherwise it removes rounding.
+    projected = jnp.sign(z) * radius * (magnitudes / jnp.maximum(norm(magnitudes, p), 1))
     return jnp.where(norm(clipped, p) <= radius, clipped, projected)
 
 
-def _bisect(too_low: Callable[[Array], Bool[Array, "..."]], low: Array, high: Array) -> Array:
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        up = too_low(middle)
-        return jnp.where(up, middle, ends[0]), jnp.where(up, ends[1], middle)
+def _project_magnitudes(magnitudes: Vector, caps: Vector, p: float) -> Vector:
+    """Projects a vector with no negative entry onto the unit ball, with no entry above its cap.
 
-    return jax.lax.fori_loop(0, jnp.finfo(low.dtype).nmant + 8, halve, (low, high))[1]
-
-
-def _project_sizes(v: Vector, cap: Vector, p: float) -> Vector:
-    """Projects v >= 0 onto the unit ball with entries at most `cap`.
-
-    For a multiplier c, each entry is min(cap, s) with s + c s^(p - 1) = v. The norm falls as c
-    grows, and the dual norm of v is a c that is large enough.
+    Given a Lagrange multiplier c for the norm, the entries are independent: each is the s that
+    solves s + c s^(p - 1) = magnitude, or its cap if that is smaller. The norm falls as c grows,
+    so bisection finds the c at which it is 1. The dual norm of the magnitudes is a large enough c,
+    but the right one may be many orders smaller, so the bisection is on its logarithm.
     """
 
-    def sizes(log_c: Array) -> Vector:
-        c = jnp.exp(log_c)
+    def shrink(log_multiplier: Float[Array, ""]) -> Vector:
+        multiplier = jnp.exp(log_multiplier)
         if p == 1:
-            return jnp.clip(v - c, 0, cap)
+            return jnp.clip(magnitudes - multiplier, 0, caps)
         if p == 2:
-            return jnp.minimum(v / (1 + c), cap)
-        too_low = lambda s: s + c * s ** (p - 1) < v
-        return _bisect(too_low, jnp.zeros_like(v), jnp.minimum(cap, 2))
+            return jnp.minimum(magnitudes / (1 + multiplier), caps)
 
-    top = jnp.log(2 * nonzero(norm(v, math.inf if p == 1 else p / (p - 1))))
-    return sizes(_bisect(lambda log_c: norm(sizes(log_c), p) > 1, top - 60, top))
+        def is_too_small(entries: Vector) -> Bool[Array, " size"]:
+            return entries + multiplier * entries ** (p - 1) < magnitudes
+
+        # An entry above 1 is outside the ball anyway, so the search can stop at 2.
+        return _bisect(is_too_small, lower=jnp.zeros_like(magnitudes), upper=jnp.minimum(caps, 2))
+
+    def is_outside(log_multiplier: Float[Array, ""]) -> Bool[Array, ""]:
+        return norm(shrink(log_multiplier), p) > 1
+
+    dual_exponent = math.inf if p == 1 else p / (p - 1)
+    large_enough = jnp.log(2 * nonzero(norm(magnitudes, dual_exponent)))
+    return shrink(_bisect(is_outside, lower=large_enough - 60, upper=large_enough))
+
+
+def _bisect(
+    is_too_small: Callable[[Float[Array, " *shape"]], Bool[Array, " *shape"]],
+    lower: Float[Array, " *shape"],
+    upper: Float[Array, " *shape"],
+) -> Float[Array, " *shape"]:
+    """For each entry, the least value that is not too small, or `upper` if all of them are."""
+
+    def halve(_: int, bracket: Bounds) -> Bounds:
+        middle = (bracket.lower + bracket.upper) / 2
+        go_up = is_too_small(middle)
+        return Bounds(
+            lower=jnp.where(go_up, middle, bracket.lower),
+            upper=jnp.where(go_up, bracket.upper, middle),
+        )
+
+    # One halving for each bit of precision, and a few more since a bracket may be wider than 1.
+    halvings = jnp.finfo(lower.dtype).nmant + 8
+    return jax.lax.fori_loop(0, halvings, halve, Bounds(lower, upper)).upper

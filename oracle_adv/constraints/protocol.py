@@ -1,7 +1,7 @@
 """Where an attack may go: the protocol, and one sample's view of it."""
 
 import abc
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,25 +11,30 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from ..core import trees
 from ..core.arguments import check_positive, check_type
-from ..core.batches import batch_size, refuse_samples
-from ..core.norms import normalise
-from ..fields.sampler import random_field
-from ..fields.spectra import PowerLawSpectrum
+from ..core.batches import batch_size, refuse_samples, sample_size
+from ..core.norms import nonzero, normalise
+from .directions import smooth_direction
 
 Vector = Float[Array, " size"]
 Scalar = Float[Array, ""]
+Violations = dict[str, Bool[Array, ""]]
 
 
 class AbstractConstraint(eqx.Module):
     """A set of allowed inputs around each clean input x.
 
-    The search works on a flat vector z in the units of `radius`, which stands for the change
-    `unit(x) * z`. Methods see one sample, and a scalar radius. A new constraint implements `norm`,
-    `project` and `move`; the others have defaults.
+    An attack does not search over inputs directly. It searches over a flat vector z, with one
+    entry for each entry of x, which stands for the input `x + unit(x) * z`. So z = 0 is the clean
+    input, and z is measured in the units of `radius`, whatever the shape and the units of x are.
+
+    A new constraint has a field `radius`, and implements `norm`, `project` and `move`. The other
+    methods have defaults. Every method sees one sample, and `self.radius` is then that sample's
+    own, a scalar. [The guide](extending.md#a-constraint) has an example.
 
     Attributes:
-        radius: The budget: one number, or one per sample.
-        discrete: Whether the allowed points are separate, so that no step is small.
+        radius: The largest allowed `norm` of z: one number, or one per sample.
+        discrete: Whether the allowed points lie apart from each other, so that there is no such
+            thing as a small step. The default is false.
     """
 
     radius: eqx.AbstractVar[Float[Array, " *batch"]]
@@ -41,127 +46,174 @@ class AbstractConstraint(eqx.Module):
 
     @abc.abstractmethod
     def project(self, x: PyTree[Array], z: Vector) -> Vector:
-        """The allowed point that is nearest to z."""
+        """The allowed point that is nearest to z, around the clean input x."""
 
     @abc.abstractmethod
     def move(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar, steepest: bool) -> Vector:
-        """The allowed point after a step from z: `size * g`, or the steepest step of that size."""
+        """Takes one step from z, and returns the allowed point that it leads to.
+
+        Args:
+            x: The clean input.
+            z: An allowed point.
+            g: The direction to go in, usually a gradient. It may be zero.
+            size: The step size.
+            steepest: If true, the step is the one of norm `size` that has the largest inner
+                product with g, so the length of g does not matter. If false, it is `size * g`.
+        """
 
     def improve(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar) -> Vector:
-        """The step of the default rule, which must make progress also with the budget spent."""
+        """The step of the default rule, which must make progress even if z is on the boundary.
+
+        By default it is the steepest `move`, whose projection slides z along the boundary.
+        Override it if `move` stops there, as that of `Flips` does when all its flips are used.
+        """
         return self.move(x, z, g, size, True)
 
     def unit(self, x: PyTree[Array]) -> Vector:
-        """How much each entry of x changes for a unit of z. Zero pins an entry."""
+        """How much each entry of x changes for a unit of z: by default 1. Zero fixes an entry."""
         return jnp.ones_like(trees.flatten(x))
 
     def apply(self, x: PyTree[Array], z: Vector) -> PyTree[Array]:
-        """The input that z stands for."""
+        """The input that z stands for, shaped like x."""
         return perturb(x, self.unit(x) * z)
 
-    def violations(self, x: PyTree[Array]) -> dict[str, Bool[Array, ""]]:
-        """Ways in which a clean input can be unfit for this constraint, each with its test."""
+    def violations(self, x: PyTree[Array]) -> Violations:
+        """The ways in which a clean input can be unfit for this constraint. By default, none.
+
+        Each key continues the sentence "`xs` ...", as in `"has a negative entry"`, and its value
+        says whether that is so for x. Such an input raises a `ValueError` with that sentence, or
+        under `jit` gets the status `INVALID_INPUT`.
+        """
         return {}
 
     def with_radius(self, radius: ArrayLike) -> Self:
-        """The same constraint with another budget."""
+        """The same constraint with another radius: one number, or one per sample."""
         check_positive("radius", radius, or_zero=True)
-        return eqx.tree_at(lambda c: c.radius, self, trees.parameter(radius))
+        return eqx.tree_at(lambda constraint: constraint.radius, self, trees.parameter(radius))
 
 
 def perturb(x: PyTree[Array], change: Vector) -> PyTree[Array]:
     """x + change, rounded towards x so that rounding never adds to the change."""
 
-    def add(a: Array, delta: Array) -> Array:
-        moved = a + delta
-        moved = jnp.where(jnp.abs(moved - a) > jnp.abs(delta), jnp.nextafter(moved, a), moved)
-        return jnp.where(delta == 0, a, moved)
+    def add(leaf: Array, delta: Array) -> Array:
+        moved = leaf + delta
+        overshot = jnp.abs(moved - leaf) > jnp.abs(delta)
+        moved = jnp.where(overshot, jnp.nextafter(moved, leaf), moved)
+        return jnp.where(delta == 0, leaf, moved)  # Adding zero would turn -0.0 into 0.0.
 
     return jax.tree.map(add, x, trees.unflatten(change, x))
 
 
 class Region(eqx.Module):
-    """A constraint around one clean input, as step rules see it.
+    """The allowed inputs around one clean input. Step rules and sources work through it.
 
-    Attributes:
-        constraint: With this sample's radius.
-        x: The clean input.
+    Its points are the flat vectors z of [`AbstractConstraint`][oracle_adv.AbstractConstraint].
+    It offers the constraint's methods with the clean input filled in, and some built on them.
+
+    Args:
+        constraint: Any constraint.
+        x: The clean input: one sample.
+        radius: This sample's radius, which replaces the constraint's.
     """
 
     constraint: AbstractConstraint
     x: PyTree[Array]
 
-    def __init__(self, constraint: AbstractConstraint, x: PyTree[Array], radius: Scalar):
-        self.constraint = eqx.tree_at(lambda c: c.radius, constraint, radius)
+    def __init__(self, constraint: AbstractConstraint, x: PyTree[Array], radius: ArrayLike):
+        radius = jnp.asarray(radius, _working_dtype(x))
+        self.constraint = eqx.tree_at(lambda constraint: constraint.radius, constraint, radius)
         self.x = x
 
     @property
     def radius(self) -> Scalar:
-        """This sample's budget."""
+        """This sample's radius, in the dtype of z."""
         return self.constraint.radius
 
     @property
     def unit(self) -> Vector:
-        """How much each entry of x changes for a unit of z."""
-        return self.constraint.unit(self.x)
+        """How much each entry of x changes for a unit of z. It is zero for fixed entries."""
+        return self._as_point(self.constraint.unit(self.x), "unit")
 
     @property
     def origin(self) -> Vector:
-        """The z of the clean input."""
+        """The z of the clean input, which is all zeros."""
         return jnp.zeros_like(self.unit)
 
     @property
     def valid(self) -> Bool[Array, ""]:
         """Whether the clean input and the radius are fit for the constraint."""
-        faults = [*self.constraint.violations(self.x).values(), ~(self.radius >= 0)]
-        return ~jnp.any(jnp.array(faults)) & trees.all_finite((self.x, self.radius))
+        violations = self.constraint.violations(self.x).values()
+        unfit = jnp.any(jnp.array([*violations, self.radius < 0]))
+        return ~unfit & trees.all_finite((self.x, self.radius))
 
     def project(self, z: Vector) -> Vector:
         """The allowed point that is nearest to z."""
-        return self.constraint.project(self.x, z)
+        return self._as_point(self.constraint.project(self.x, z), "project")
 
-    def move(self, z: Vector, g: Vector, size: Scalar, steepest: bool = True) -> Vector:
-        """The allowed point after a step from z: `size * g`, or the steepest step of that size."""
-        return self.constraint.move(self.x, z, g, jnp.asarray(size).astype(z.dtype), steepest)
+    def move(self, z: Vector, g: Vector, size: ArrayLike, steepest: bool = True) -> Vector:
+        """The allowed point after one step from z along g.
 
-    def improve(self, z: Vector, g: Vector, size: Scalar) -> Vector:
-        """A step of this size that makes progress also when z has spent the budget."""
-        return self.constraint.improve(self.x, z, g, size)
+        The step is the steepest one of norm `size`, or with `steepest=False` it is `size * g`.
+        """
+        size = jnp.asarray(size).astype(z.dtype)
+        return self._as_point(self.constraint.move(self.x, z, g, size, steepest), "move")
+
+    def improve(self, z: Vector, g: Vector, size: ArrayLike) -> Vector:
+        """Like the steepest `move`, but it makes progress even if z is on the boundary."""
+        size = jnp.asarray(size).astype(z.dtype)
+        return self._as_point(self.constraint.improve(self.x, z, g, size), "improve")
 
     def boundary(self, g: Vector, steepest: bool = True) -> Vector:
-        """The point that spends the whole budget in the direction of g."""
-        g = normalise(g)
+        """The point that one step of the whole radius reaches from the clean input.
+
+        The step is the steepest one for g, or with `steepest=False` it is a multiple of g.
+        """
+        g = normalise(g)  # The constraint's own norm could underflow on a tiny gradient.
         length = self.constraint.norm(g)
-        return self.move(self.origin, jnp.where(length > 0, g / length, 0), self.radius, steepest)
+        direction = jnp.where(length > 0, g / nonzero(length), 0)
+        return self.move(self.origin, direction, self.radius, steepest)
 
     def input(self, z: Vector) -> PyTree[Array]:
-        """The input that z stands for."""
+        """The input that z stands for, shaped like the clean one."""
         return self.constraint.apply(self.x, z)
 
     def locate(self, point: PyTree[Array]) -> Vector:
-        """The z of the allowed input that is nearest to a given one."""
+        """The z of the allowed input that is nearest to a given input."""
         change = trees.flatten(point) - trees.flatten(self.x)
-        return self.project(jnp.where(self.unit != 0, change / self.unit, 0))
+        unit = self.unit
+        return self.project(jnp.where(unit != 0, change / nonzero(unit), 0))
 
     def random_direction(self, key: PRNGKeyArray) -> Vector:
-        """A random unit vector, as a smooth field with a random correlation length."""
-        leaves, structure = jax.tree.flatten(self.x)
-        key, *keys = jax.random.split(key, len(leaves) + 1)
-        corner = 2 ** jax.random.uniform(key, (), self.radius.dtype, -1, 4)
+        """A random z of 2-norm 1, made of smooth fields. Pass it to `move` or `boundary`."""
+        return smooth_direction(key, self.x, self.unit)
 
-        def draw(key: PRNGKeyArray, leaf: Array) -> Array:
-            spectrum = PowerLawSpectrum(leaf.ndim + 1, corner)  # pyright: ignore
-            field = random_field(key, leaf.shape[-3:] or (1,), spectrum, dtype=corner.dtype)
-            field = normalise(field.ravel()).reshape(field.shape) * field.size**0.5
-            signs = jax.random.normal(key, leaf.shape[:-3], corner.dtype)
-            return (jnp.outer(signs, field) if leaf.ndim > 3 else field).reshape(leaf.shape)
-
-        fields = structure.unflatten(map(draw, keys, leaves))
-        return normalise(jnp.sign(self.unit) * trees.flatten(fields))
+    def _as_point(self, z: Vector, method: str) -> Vector:
+        """Checks what a constraint's method returned, and gives it the search's dtype."""
+        size = sum(leaf.size for leaf in jax.tree.leaves(self.x))
+        if jnp.shape(z) != (size,):
+            raise ValueError(
+                f"`{type(self.constraint).__name__}.{method}` must return a flat vector with one "
+                f"entry for each of a sample's {size}, but returns shape {jnp.shape(z)}."
+            )
+        return jnp.asarray(z, self.radius.dtype)
 
 
-def sample_radii(constraint: AbstractConstraint, xs: PyTree[Array]) -> Float[Array, " batch"]:
-    """Checks a batch against a constraint, as far as its values are known, and gives the radii."""
+def _working_dtype(tree: PyTree[Array]) -> np.dtype:
+    """The dtype that JAX computes in for these inputs, which may be NumPy arrays."""
+    return jax.dtypes.canonicalize_dtype(trees.dtype_of(tree))
+
+
+def without_radius(constraint: AbstractConstraint) -> AbstractConstraint:
+    """The part that samples share, so that per-sample radii do not change what is compiled."""
+    return eqx.tree_at(lambda shared: shared.radius, constraint, np.zeros((), np.float32))
+
+
+def sample_radii(constraint: AbstractConstraint, xs: PyTree) -> Float[Array, " batch"]:
+    """Checks a batch against a constraint, and gives each sample's radius in the batch's dtype.
+
+    The batch may hold NumPy or JAX arrays. Values that are traced cannot be checked here, and are
+    left to `Region.valid`. The radii are a NumPy array, unless they are traced.
+    """
     check_type("constraint", constraint, AbstractConstraint, "LpBall(0.5)")
     size = batch_size(xs, "xs")
     if np.shape(constraint.radius) not in ((), (size,)):
@@ -169,20 +221,49 @@ def sample_radii(constraint: AbstractConstraint, xs: PyTree[Array]) -> Float[Arr
             f"`radius` must be one number or one for each of the {size} samples, but has shape "
             f"{np.shape(constraint.radius)}."
         )
-    violations = _violations(constraint, xs)
-    if not trees.is_traced(violations):
-        for cause, bad in violations.items():
-            refuse_samples(bad, f"`xs` {cause}")
-    numpy = jnp if trees.is_traced(constraint.radius) else np
-    radius = numpy.asarray(constraint.radius).astype(trees.dtype_of(xs))
-    return numpy.broadcast_to(radius, (size,))  # pyright: ignore
+    check_positive("radius", constraint.radius, or_zero=True)  # A user's class may not have.
+    numpy: Any = jnp if trees.is_traced(constraint.radius) else np
+    radii = numpy.broadcast_to(numpy.asarray(constraint.radius).astype(_working_dtype(xs)), (size,))
+
+    # Tracing raises any error about shapes, and shows whether there is anything to compute.
+    shared = without_radius(constraint)
+    has_checks = bool(eqx.filter_eval_shape(_violations, shared, xs, radii))
+    if has_checks and not trees.is_traced((constraint, xs)):
+        _refuse_violations(shared, xs, radii)
+    return radii
 
 
-@eqx.filter_jit
-def _violations(constraint: AbstractConstraint, xs: PyTree[Array]) -> dict[str, Array]:
-    return jax.vmap(constraint.violations)(xs)
+def _refuse_violations(
+    constraint: AbstractConstraint, xs: PyTree, radii: Float[np.ndarray, " batch"]
+) -> None:
+    """Raises if a sample is unfit for the constraint.
+
+    The batch goes to the device in small chunks, so it may be larger than the device's memory.
+    The last chunk repeats the last sample to fill up, so most batches share one compilation.
+    """
+    size = len(radii)
+    rows_that_fit = max(1, 2**18 // sample_size(xs))
+    chunk_size = min(rows_that_fit, 64 if size <= 256 else 4096)
+    xs = jax.tree.map(np.asarray, xs)
+
+    chunks = []
+    for start in range(0, size, chunk_size):
+        rows = np.minimum(np.arange(start, start + chunk_size), size - 1)
+        found = _compiled_violations(constraint, trees.take(xs, rows), radii[rows])
+        if trees.is_traced(found):  # Under a caller's `jit`, even constants give traced results.
+            return
+        chunks.append(jax.device_get(found))
+    for cause, unfit in trees.concatenate(chunks).items():
+        refuse_samples(unfit[:size], f"`xs` {cause}")
 
 
-def without_radius(constraint: AbstractConstraint) -> AbstractConstraint:
-    """The part that samples share, so that per-sample radii do not change what is compiled."""
-    return eqx.tree_at(lambda c: c.radius, constraint, np.zeros((), np.float32))
+def _violations(
+    constraint: AbstractConstraint, xs: PyTree[Array], radii: Float[ArrayLike, " batch"]
+) -> dict[str, Bool[Array, " batch"]]:
+    def of_sample(x: PyTree[Array], radius: Scalar) -> Violations:
+        return Region(constraint, x, radius).constraint.violations(x)
+
+    return jax.vmap(of_sample)(xs, radii)
+
+
+_compiled_violations = eqx.filter_jit(_violations)

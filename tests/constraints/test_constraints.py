@@ -8,7 +8,8 @@ from helpers import gap, linear_pair
 from scipy.optimize import brentq, minimize
 
 import oracle_adv as oa
-from oracle_adv.constraints.projections import project, steepest_direction
+from oracle_adv.constraints.projections import Bounds, project, steepest_direction
+from oracle_adv.constraints.protocol import sample_radii
 
 EXPONENTS = [1, 1.3, 2, 4, np.inf]
 
@@ -19,7 +20,7 @@ def test_projection_matches_scipy(p, bounded, dtype, rng):
     run = jax.jit(lambda z, box: project(z, jnp.asarray(1.5, dtype), p, box))
     for _ in range(4):
         z = 1.5 * rng.normal(size=7)
-        box = (-rng.uniform(0, 1, 7), rng.uniform(0, 1, 7)) if bounded else None
+        box = Bounds(-rng.uniform(0, 1, 7), rng.uniform(0, 1, 7)) if bounded else None
         cap = np.abs(z if box is None else np.clip(z, *box))
         inside = (lambda s: 1.5 - s) if p == np.inf else (lambda s: 1.5**p - np.sum(s**p))
         nearest = minimize(
@@ -117,7 +118,9 @@ def test_the_default_attains_the_exact_optimum_for_p_2(dtype, key, rng):
     values, vectors = np.linalg.eigh(matrix.T @ matrix)
     for x, error in zip(xs, result.error, strict=True):
         # At the maximum (multiplier - A^T A) d = A^T A x, with the multiplier above the spectrum.
-        step = lambda multiplier, x=x: values * (vectors.T @ x) / (multiplier - values)
+        def step(multiplier, x=x):
+            return values * (vectors.T @ x) / (multiplier - values)
+
         multiplier = brentq(
             lambda m, step=step: np.linalg.norm(step(m)) - 1, values[-1] + 1e-9, 1e6
         )
@@ -144,3 +147,49 @@ def test_the_default_comes_within_two_percent_of_brute_force(constraint, seed, k
     best = [np.linalg.norm(corners(constraint, x) @ matrix.T, axis=1).max() for x in xs]
     ratios = np.asarray(result.error) / best
     assert ratios.min() >= 0.98 and ratios.max() < 1 + 1e-5
+
+
+class Cube(oa.AbstractConstraint):
+    """A user's constraint with no care for dtypes, and a check that depends on the radius."""
+
+    radius: float
+
+    def norm(self, z):
+        return jnp.abs(z).max()
+
+    def project(self, x, z):
+        return jnp.clip(z, -self.radius, self.radius).astype(float)
+
+    def move(self, x, z, g, size, steepest):
+        return self.project(x, z + size * (jnp.sign(g) if steepest else g))
+
+    def violations(self, x):
+        return {"could become negative": x.min() < self.radius}
+
+
+def test_a_users_constraint_sees_each_samples_radius_and_need_not_keep_the_dtype(key):
+    oracle, xs = oa.FunctionOracle(jnp.sum), np.ones((3, 2), np.float32)
+    result = oa.attack(lambda x: 2 * x.sum(), oracle, xs, Cube(0.5), key=key, steps=3)
+    assert result.inputs.dtype == np.float32 and np.array_equal(result.inputs, xs + 0.5)
+    with pytest.raises(ValueError, match=r"could become negative, in sample 1\."):
+        sample_radii(Cube(np.array([0.5, 2, 1])), xs)
+    with pytest.raises(ValueError, match="`radius` must be finite and not negative"):
+        sample_radii(Cube(-1.0), xs)
+
+
+def test_a_constraint_that_does_not_return_a_flat_vector_is_named():
+    class Unflattened(Cube):
+        def unit(self, x):
+            return jnp.ones_like(x)
+
+    with pytest.raises(ValueError, match=r"`Unflattened.unit` must return a flat .* \(2, 3\)"):
+        oa.Region(Unflattened(1.0), jnp.ones((2, 3)), 1.0).boundary(jnp.ones(6))
+
+
+def test_a_numpy_batch_is_checked_to_its_last_sample():
+    xs = np.ones((70, 2**13))  # It takes three chunks, and the last is not full.
+    radii = sample_radii(oa.LpBall(0.5, lower=0), xs)
+    assert radii.tolist() == [0.5] * 70 and radii.dtype == jnp.zeros(()).dtype
+    xs[[40, 69], -1] = -1
+    with pytest.raises(ValueError, match=r"below .*`lower`, in sample 40 and 1 more\."):
+        sample_radii(oa.LpBall(0.5, lower=0), xs)
