@@ -1,6 +1,10 @@
-"""What an attack maximises."""
+"""What an attack maximises.
+
+Throughout, F is the model, G the oracle, x the clean input and d the perturbation.
+"""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import ClassVar
@@ -8,25 +12,31 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from ..core import trees
 from ..core.arguments import check_exponent, check_positive
 from ..core.batches import as_batch, batch_size
-from ..core.norms import norm, relative
+from ..core.measures import relative_error
+from ..core.norms import norm
 from ..oracles.error_operator import Evaluation, residual, scaled
 
 Scalar = Float[Array, ""]
 
 
 class AbstractObjective(eqx.Module):
-    """A scalar to maximise, from the evaluations at the current and the clean input.
+    """The number that an attack maximises for each sample.
+
+    A new objective implements `__call__`, and sets the three attributes below, from which the
+    search works out which solves it can skip. [The guide](extending.md#an-objective) has an
+    example.
 
     Attributes:
-        needs_target: Whether it reads `current.target`. If not, the search solves only for the
-            model's input, which usually takes no solve at all.
+        needs_target: Whether it reads `current.target`, the oracle's output at the attacked input.
+            If not, the search solves only for the model's input, which usually takes no solve.
         needs_clean: Whether it reads `clean`. If not, it gets `None` there.
-        stop_gradient: Whether the target counts as a constant in the gradient.
+        stop_gradient: Whether the gradient treats `current.target` as a constant, so that the
+            oracle is not differentiated.
     """
 
     needs_target: eqx.AbstractVar[bool]
@@ -35,16 +45,21 @@ class AbstractObjective(eqx.Module):
 
     @property
     def power(self) -> float:
-        """Raw steps follow the gradient of `value**power / power`.
+        """The raw gradient is that of `value**power / power`. By default the power is 1.
 
-        Objectives return norms, whose gradients cannot underflow, while the raw rules are defined
-        on their powers.
+        The built-in objectives return a norm, whose gradient keeps its size however small the
+        error is. The paper's raw steps are defined on a power of that norm, such as ||e||^2 / 2.
         """
         return 1
 
     @abc.abstractmethod
     def __call__(self, current: Evaluation, clean: Evaluation | None) -> Scalar:
-        """The value for one sample."""
+        """The value for one sample. JAX must be able to differentiate it.
+
+        Args:
+            current: The model's and the oracle's outputs at the attacked input.
+            clean: Their outputs at the clean input if `needs_clean`, and otherwise `None`.
+        """
 
 
 class _AbstractDistance(AbstractObjective):
@@ -69,23 +84,29 @@ class _AbstractDistance(AbstractObjective):
 
     def __call__(self, current: Evaluation, clean: Evaluation | None) -> Scalar:
         reference = self.reference(current, clean)
-        gap = residual(current.prediction, reference, current.scale)
+        # This comes first, since it refuses shapes that a user's loss would broadcast.
+        difference = residual(current.prediction, reference, current.scale)
         if self.loss is not None:
             return self.loss(current.prediction, reference)
-        if not self.relative:
-            return norm(gap, self.q)
-        return relative(norm(gap, self.q), norm(scaled(reference, current.scale), self.q))
+        distance = norm(difference, self.q)
+        if self.relative:
+            return relative_error(distance, norm(scaled(reference, current.scale), self.q))
+        return distance
 
 
 class Discrepancy(_AbstractDistance):
-    """||F(x + d) - G(x + d)||: the true error, and the paper's L3.
+    """The true error, ||F(x + d) - G(x + d)||. It is the default objective, and the paper's L3.
+
+    The model F and the oracle G both see the attacked input x + d.
 
     Attributes:
-        stop_gradient: If true, the gradient treats the target as a constant (L3 Stop). That needs
-            no VJP, but finds little of what the full gradient does.
-        q: The output norm, from 1 to infinity.
-        relative: Whether to divide by the norm of the reference.
-        loss: Instead of the norm, a function `loss(prediction, reference)` in physical units.
+        stop_gradient: If true, the gradient treats G(x + d) as a constant, as in the paper's
+            L3 Stop. That needs no VJP of the oracle, but finds little of what the full gradient
+            does. The default is false.
+        q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
+        relative: Whether to divide by the norm of G(x + d). The default is false.
+        loss: A function `loss(prediction, reference)` to use instead of the norm. It gets both
+            outputs in physical units, without any `output_scale`.
     """
 
     stop_gradient: bool = eqx.field(default=False, static=True)
@@ -97,7 +118,16 @@ class Discrepancy(_AbstractDistance):
 
 
 class ModelChange(_AbstractDistance):
-    """||F(x + d) - F(x)||: the paper's L1. It has the keywords of `Discrepancy`."""
+    """How far the model's output moves, ||F(x + d) - F(x)||: the paper's L1.
+
+    It needs no solves during the search, but it rewards a change that is correct as much as one
+    that is wrong.
+
+    Attributes:
+        q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
+        relative: Whether to divide by the norm of F(x). The default is false.
+        loss: A function `loss(prediction, reference)` to use instead of the norm.
+    """
 
     stop_gradient: ClassVar[bool] = False
     needs_target: ClassVar[bool] = False
@@ -109,7 +139,16 @@ class ModelChange(_AbstractDistance):
 
 
 class FixedTarget(_AbstractDistance):
-    """||F(x + d) - G(x)||: the paper's L2. It has the keywords of `Discrepancy`."""
+    """The distance to the clean input's label, ||F(x + d) - G(x)||: the paper's L2.
+
+    It is the usual objective for classifiers, whose label does not change with the input. It needs
+    no solves during the search.
+
+    Attributes:
+        q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
+        relative: Whether to divide by the norm of G(x). The default is false.
+        loss: A function `loss(prediction, reference)` to use instead of the norm.
+    """
 
     stop_gradient: ClassVar[bool] = False
     needs_target: ClassVar[bool] = False
@@ -121,55 +160,71 @@ class FixedTarget(_AbstractDistance):
 
 
 class NearestTarget(_AbstractDistance):
-    """||F(x + d) - y||, with y stored for the entry nearest to x + d: the paper's L2 dictionary.
+    """The distance to a stored label, ||F(x + d) - y||: the paper's L2 dictionary.
 
-    It has the keywords of `Discrepancy`.
+    The label y is that of the stored input nearest to x + d, so the search needs no solves.
 
     Attributes:
-        inputs: The dictionary's inputs, with entries on the leading axis.
-        outputs: Their targets.
+        inputs: The dictionary's inputs, with its entries on the leading axis.
+        outputs: The oracle's outputs for them.
+        q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
+        relative: Whether to divide by the norm of y. The default is false.
+        loss: A function `loss(prediction, reference)` to use instead of the norm.
     """
 
-    inputs: PyTree[Array] = eqx.field(converter=lambda batch: as_batch(batch, "inputs"))
-    outputs: PyTree[Array] = eqx.field(converter=lambda batch: as_batch(batch, "outputs"))
+    inputs: PyTree[Array] = eqx.field(converter=functools.partial(as_batch, name="inputs"))
+    outputs: PyTree[Array] = eqx.field(converter=functools.partial(as_batch, name="outputs"))
     stop_gradient: ClassVar[bool] = False
     needs_target: ClassVar[bool] = False
     needs_clean: ClassVar[bool] = False
 
     def __check_init__(self):
-        sizes = batch_size(self.inputs, "inputs"), batch_size(self.outputs, "outputs")
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"`inputs` has {sizes[0]} entries, but `outputs` has {sizes[1]}.")
+        num_inputs = batch_size(self.inputs, "inputs")
+        num_outputs = batch_size(self.outputs, "outputs")
+        if num_inputs != num_outputs:
+            raise ValueError(f"`inputs` has {num_inputs} entries, but `outputs` has {num_outputs}.")
 
     def reference(self, current: Evaluation, clean: Evaluation | None) -> PyTree[Array]:
-        entry = trees.shapes(trees.take(self.inputs, 0))
-        if entry != trees.shapes(current.input):
+        entry_shape = trees.shapes(trees.take(self.inputs, 0))
+        if entry_shape != trees.shapes(current.input):
             raise ValueError(
-                f"An entry of `inputs` has shape {entry}, but a sample has "
+                f"An entry of `inputs` has shape {entry_shape}, but a sample has "
                 f"{trees.shapes(current.input)}."
             )
-        x = jax.lax.stop_gradient(trees.flatten(current.input))
-        entries = jax.vmap(trees.flatten)(self.inputs).astype(x.dtype)
-        # As a matrix product, a batch needs no array of all differences. Centring keeps digits.
-        centre = entries.mean(axis=0)
-        entries, x = entries - centre[None], x - centre
-        overlap = jnp.matmul(entries, x, precision=jax.lax.Precision.HIGHEST)
-        nearest = jnp.argmin(jnp.sum(entries**2, axis=1) - 2 * overlap)
-        return trees.cast(trees.take(self.outputs, nearest), x.dtype)
+        point = jax.lax.stop_gradient(trees.flatten(current.input))
+        entries = jax.vmap(trees.flatten)(self.inputs).astype(point.dtype)
+        return trees.cast(trees.take(self.outputs, _nearest_row(entries, point)), point.dtype)
+
+
+def _nearest_row(rows: Float[Array, "rows size"], point: Float[Array, " size"]) -> Int[Array, ""]:
+    """The index of the row that is nearest to a point.
+
+    The squared distance is |row|^2 - 2 <row, point>, plus a term that all rows share. In that form
+    a batch of points takes one matrix product, and no array of all the differences. Centring first
+    keeps the two terms from cancelling on data with a large mean.
+    """
+    centre = rows.mean(axis=0)
+    rows = rows - centre[None]
+    products = jnp.matmul(rows, point - centre, precision=jax.lax.Precision.HIGHEST)
+    return jnp.argmin(jnp.sum(rows**2, axis=1) - 2 * products)
 
 
 class Residual(AbstractObjective):
-    """How badly the prediction u meets the equations: the paper's physics loss.
+    """How badly the model's prediction meets the equations: the paper's physics loss.
 
-    The value is (w_pde ||pde(x, u)||^q + w_boundary ||boundary(x, u)||^q + w_initial
-    ||initial(x, u)||^q)^(1/q), where x is the model's input.
+    With x the model's input and u its prediction, the value is the q-th root of
+
+        w_pde ||pde(x, u)||^q + w_boundary ||boundary(x, u)||^q + w_initial ||initial(x, u)||^q.
+
+    It needs no solves during the search.
 
     Attributes:
-        pde: A function of (x, u) that returns the residual: a number, an array or a pytree.
-        boundary: The same for the boundary conditions, or `None`.
-        initial: The same for the initial condition, or `None`.
-        weights: For the three terms.
-        q: The norm, from 1 to infinity.
+        pde: A function of (x, u) that returns the equation's residual: a number, an array or a
+            pytree of arrays.
+        boundary: Such a function for the boundary conditions. By default there is no such term.
+        initial: Such a function for the initial condition. By default there is no such term.
+        weights: The weights `(w_pde, w_boundary, w_initial)`. By default all are 1.
+        q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
     """
 
     pde: Callable[[PyTree, PyTree], PyTree]
@@ -183,19 +238,20 @@ class Residual(AbstractObjective):
 
     def __check_init__(self):
         check_exponent("q", self.q)
-        check_positive("weights", self.weights, or_zero=True)  # pyright: ignore
         if len(self.weights) != 3:
             raise ValueError(f"`weights` must be three numbers, but is {self.weights}.")
+        for weight in self.weights:
+            check_positive("weights", weight, or_zero=True)
 
     @property
     def power(self) -> float:
         return 1 if self.q == math.inf else self.q
 
     def __call__(self, current: Evaluation, clean: Evaluation | None) -> Scalar:
-        terms = zip((self.pde, self.boundary, self.initial), self.weights, strict=True)
-        sizes = [
+        terms = (self.pde, self.boundary, self.initial)
+        weighted_norms = [
             weight ** (1 / self.power) * norm(term(current.model_input, current.prediction), self.q)
-            for term, weight in terms
+            for term, weight in zip(terms, self.weights, strict=True)
             if term is not None
         ]
-        return norm(sizes, self.q)
+        return norm(weighted_norms, self.q)

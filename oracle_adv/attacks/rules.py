@@ -1,4 +1,4 @@
-"""How an attack steps: the protocol, and the paper's rules."""
+"""How an attack steps: the protocol, and the paper's rules that keep no state."""
 
 import abc
 from typing import Any, ClassVar
@@ -12,13 +12,15 @@ from ..core.arguments import check_positive
 
 
 class Probe(eqx.Module):
-    """The objective and its gradient at one allowed point.
+    """The objective and its gradient at one allowed point, as a step rule receives them.
 
     Attributes:
-        z: The point, in the units of the radius.
-        value: The objective.
-        gradient: Its gradient in z.
-        weight: The factor from that to the raw gradient, which is that of ||e||^q / q.
+        z: The point, as a flat vector in the units of the radius. Zero is the clean input.
+        value: The objective there.
+        gradient: The objective's gradient with respect to z.
+        weight: The factor that turns `gradient` into the *raw gradient*. An objective is usually
+            a norm ||e||, while the paper's algorithms are written for ||e||^q / q. The gradient
+            of that is `weight * gradient`. Rules that use only the direction can ignore it.
     """
 
     z: Vector
@@ -30,33 +32,52 @@ class Probe(eqx.Module):
 class AbstractRule(eqx.Module):
     """Proposes the next point of one sample's search.
 
-    A rule sees only points with a valid, non-zero gradient. The driver projects each proposal,
-    and backs off from those where the oracle fails.
+    A new rule sets `returns_best` and implements `step`, and `init` if it keeps a state.
+    [The guide](extending.md#a-step-rule) has an example.
+
+    A rule need not handle failures. The search projects each proposal onto the constraint. Where
+    a solve fails or the gradient is zero, it discards the rule's answer and its new state, and
+    goes halfway back to the last good point.
 
     Attributes:
-        returns_best: Whether the attack returns its best point instead of its last.
+        returns_best: Whether the attack returns the best point that it saw, instead of the last.
     """
 
     returns_best: eqx.AbstractClassVar[bool]
 
     def init(self, region: Region, steps: int) -> Any:
-        """The rule's state, a pytree of arrays, for a search of this many gradients."""
+        """The state before the first step: a pytree of arrays, or by default `None`.
+
+        Args:
+            region: The allowed points around this sample.
+            steps: How many gradients the search will evaluate.
+        """
         return None
 
     @abc.abstractmethod
     def step(
         self, region: Region, probe: Probe, state: Any, key: PRNGKeyArray
     ) -> tuple[Vector, Any]:
-        """The next point and state."""
+        """Returns the next point to evaluate, and the new state.
+
+        Args:
+            region: The allowed points around this sample.
+            probe: The point that was just evaluated, with the objective and its gradient.
+            state: What `init` or the previous step returned. Its shapes and dtypes must stay.
+            key: A fresh random key.
+        """
 
 
 class Add(AbstractRule):
-    """Projected gradient ascent: z <- project(z + step_size * direction).
+    """Projected gradient ascent with a fixed step size: z <- project(z + step_size * direction).
+
+    The attack returns its last point.
 
     Attributes:
-        step_size: In the units of the radius. With `Flips`, the new flips in each step.
-        steepest: Whether the direction is the steepest of unit norm, such as the sign for
-            p = infinity, or the raw gradient.
+        step_size: In the units of the radius. With `Flips`, it is the new flips in each step.
+        steepest: If true, the default, the direction is the steepest one of unit norm, such as the
+            sign of the gradient for p = infinity. If false, it is the raw gradient, that of
+            ||e||^q / q, so that steps grow with the error.
     """
 
     step_size: Float[Array, ""] = eqx.field(converter=trees.parameter)
@@ -66,28 +87,34 @@ class Add(AbstractRule):
     def __check_init__(self):
         check_step_size(self.step_size)
 
-    def step(self, region: Region, probe: Probe, state: None, key: PRNGKeyArray):
-        g = probe.gradient if self.steepest else probe.weight * probe.gradient
-        return region.move(probe.z, g, self.step_size, self.steepest), None
+    def step(
+        self, region: Region, probe: Probe, state: None, key: PRNGKeyArray
+    ) -> tuple[Vector, None]:
+        gradient = probe.gradient if self.steepest else probe.weight * probe.gradient
+        return region.move(probe.z, gradient, self.step_size, steepest=self.steepest), None
 
 
 class Replace(AbstractRule):
-    """Drops the old perturbation and spends the whole budget along the new gradient.
+    """Drops the old perturbation, and goes the whole radius along the new gradient.
+
+    For p = 2 this is power iteration. The attack returns its last point.
 
     Attributes:
-        steepest: Whether the direction is the steepest one, or the gradient scaled to unit norm.
-            They are the same for p = 2 and for `Flips`.
+        steepest: If true, the default, the direction is the steepest one of unit norm. If false,
+            it is the gradient scaled to unit norm. They are the same for p = 2 and for `Flips`.
     """
 
     steepest: bool = eqx.field(default=True, static=True)
     returns_best: ClassVar[bool] = False
 
-    def step(self, region: Region, probe: Probe, state: None, key: PRNGKeyArray):
-        return region.boundary(probe.gradient, self.steepest), None
+    def step(
+        self, region: Region, probe: Probe, state: None, key: PRNGKeyArray
+    ) -> tuple[Vector, None]:
+        return region.boundary(probe.gradient, steepest=self.steepest), None
 
 
 def check_step_size(step_size: Array) -> None:
     """Raises unless this is one positive number."""
     check_positive("step_size", step_size)
-    if step_size.ndim:
+    if step_size.ndim != 0:
         raise ValueError(f"`step_size` must be one number, but has shape {step_size.shape}.")

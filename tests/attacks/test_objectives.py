@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,8 +63,8 @@ CASES = {
 @pytest.mark.parametrize(("objective", "raw", "calls"), CASES.values(), ids=CASES)
 def test_gradient_solver_calls_and_reported_error(objective, raw, calls, key):
     oracle = NumpyOracle()
-    run = lambda **options: oa.attack(
-        model, oracle, X[None], oa.LpBall(9.0), key=key, objective=objective, **options
+    run = functools.partial(
+        oa.attack, model, oracle, X[None], oa.LpBall(9.0), key=key, objective=objective
     )
     result = run(rule=oa.Add(0.1), steps=3)
     assert result.ok.all() and (oracle.calls.forward, oracle.calls.adjoint) == calls

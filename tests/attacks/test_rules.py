@@ -1,5 +1,6 @@
 """Each rule against the paper's algorithm, written out in NumPy for E(x) = A x."""
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -106,3 +107,17 @@ def test_the_history(key):
     assert (
         np.isnan(history.step_angle[0, :2]).all() and gap(history.step_angle[0, 2:], angles) < 1e-3
     )
+
+
+@pytest.mark.parametrize("offset", [0, -5])
+def test_the_default_restarts_to_leave_a_local_maximum_of_either_sign(offset, key):
+    def two_peaks(prediction, target):
+        """From zero it rises to 0.19 at x = 0.38, but its maximum is 1.75 at x = -1."""
+        x = prediction[0]
+        return offset + x - 1.3 * x**2 + 16.2 * jnp.minimum(x + 0.5, 0) ** 2
+
+    xs, objective = np.zeros((1, 1), np.float32), oa.Discrepancy(loss=two_peaks)
+    oracle = oa.FunctionOracle(jnp.sin)
+    ball = oa.LpBall(1.0)
+    result = oa.attack(lambda x: x, oracle, xs, ball, key=key, objective=objective, steps=25)
+    assert result.objective[0] == pytest.approx(offset + 1.75)
