@@ -19,6 +19,7 @@ nav:
       - metrics.md
       - training.md
       - devices.md
+      - extending.md
   - oracles.md
   - problems.md
   - limits.md
