@@ -154,3 +154,17 @@ def test_an_audit_takes_the_constraint(guide):
     radii = np.array([0.025, 0.05, 0.1, 0.2])
     errors = [np.mean(result.error) for result in sweep.results]
     np.testing.assert_allclose(errors, radii * CONSERVING_GAIN, rtol=1e-2)
+
+
+def test_a_checkpoint_records_the_settings_of_the_objective_and_the_rule(guide, key, tmp_path):
+    def run(objective, share):
+        source = oa.Attacked(objective=objective, rule=guide.Momentum(share=share), steps=2)
+        options = {"key": key, "source": source, "epochs": 2, "directory": tmp_path}
+        return oa.train(MODEL, ORACLE, XS, guide.ConservingBall(0.3), **options)
+
+    first = run(guide.ResponseError(), share=0.5)
+    assert eqx.tree_equal(run(guide.ResponseError(), share=0.5).model, first.model)
+    with pytest.raises(ValueError, match=r"source\.rule\.share"):
+        run(guide.ResponseError(), share=0.25)
+    with pytest.raises(ValueError, match="was ResponseError"):
+        run(oa.Discrepancy(), share=0.5)

@@ -260,7 +260,7 @@ def _refuse_violations(
 def _violations(
     constraint: AbstractConstraint, xs: PyTree[Array], radii: Float[ArrayLike, " batch"]
 ) -> dict[str, Bool[Array, " batch"]]:
-    def of_sample(x: PyTree[Array], radius: Scalar) -> Violations:
+    def of_sample(x: PyTree[Array], radius: ArrayLike) -> Violations:
         return Region(constraint, x, radius).constraint.violations(x)
 
     return jax.vmap(of_sample)(xs, radii)
