@@ -12,6 +12,7 @@ from ..core import trees
 from ..core.arguments import check_positive
 from ..core.norms import nonzero
 from .fourier_grid import FourierGrid, Spectrum
+from .reductions import extremes, largest_magnitude
 from .spectral import AbstractSpectralPDE
 
 
@@ -79,7 +80,7 @@ class Burgers(AbstractSpectralPDE):
 
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
         """The longest step that meets the CFL condition, or whose unstable modes are damped."""
-        speed = jnp.max(jnp.abs(grid.to_physical(u_hat)))
+        speed = largest_magnitude(grid.to_physical(u_hat))
         viscosity = jnp.asarray(self.viscosity, speed.dtype)
         # Shocks far thinner than a cell make the discrete flow chaotic, which amplifies errors.
         cell_reynolds = speed * grid.length / (grid.num_points * viscosity)
@@ -95,12 +96,13 @@ class Burgers(AbstractSpectralPDE):
         Shocks barely move in the frame of the mean of u, and the top speed is lowest in the frame
         of its mid-range. This frame lies halfway between the two.
         """
-        u = jax.lax.stop_gradient(grid.to_physical(u_hat))
-        mid_range = (u.max() + u.min()) / 2
+        lowest, highest = extremes(grid.to_physical(u_hat))
+        mid_range = (lowest + highest) / 2
+        mean = jax.lax.stop_gradient(u_hat[0].real)
         # Rounding keeps the offset from the mean piecewise constant in the input, like the steps.
         # Its unit is a power of two, from 1/48 to 1/24 of the range of u.
-        unit = jnp.exp2(jnp.floor(jnp.log2(nonzero(jnp.ptp(u))) - 4.6))
-        offset = unit * jnp.round((mid_range - u.mean()) / (2 * unit))
+        unit = jnp.exp2(jnp.floor(jnp.log2(nonzero(highest - lowest)) - 4.6))
+        offset = unit * jnp.round((mid_range - mean) / (2 * unit))
         speed = u_hat[0] + offset.astype(u_hat.dtype)
         uniform_flow = jnp.zeros_like(u_hat).at[0].set(speed)
         return uniform_flow, -grid.derivative() * speed

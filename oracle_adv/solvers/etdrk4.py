@@ -37,41 +37,45 @@ class Coefficients(NamedTuple):
 
 def coefficients(z: Inexact[Array, " *shape"], h: Inexact[Array, ""] | float = 1) -> Coefficients:
     """The weights of a step of size h, at z = hL. They are accurate to a few roundings."""
-    is_small = jnp.abs(z) < _SERIES_RADIUS
-    # Each form gets a harmless argument where the other is used, which keeps gradients finite.
-    small_z = jnp.where(is_small, z, 0)
-    r = 1 / jnp.where(is_small, 1, z)
-    num_terms = 14 if jnp.finfo(z.dtype).bits <= 32 else 25
-
-    def weight(closed_form: Array, taylor_coefficient: Callable[[int], float]) -> Array:
-        series = jnp.zeros_like(z)
-        for n in reversed(range(num_terms)):
-            series = series * small_z + taylor_coefficient(n)
-        return h * jnp.where(is_small, series, closed_form)
-
     full = jnp.exp(z)
     half = jnp.exp(z / 2)
-    # The closed forms are written in r = 1/z, so that a very stiff mode cannot overflow.
+    is_small = jnp.abs(z) < _SERIES_RADIUS
+    phi1, phi2, phi3 = _phi_functions(z, full, is_small)
+    # This is (half - 1) / z, which cancels for a small z. But (half - 1) (half + 1) is z phi_1.
+    q = jnp.where(is_small, phi1, half - 1) / jnp.where(is_small, half + 1, z)
     return Coefficients(
         full=full,
         half=half,
-        q=weight(
-            (half - 1) * r,
-            lambda n: 0.5 ** (n + 1) / math.factorial(n + 1),
-        ),
-        f1=weight(
-            r * (full * (1 + r * (4 * r - 3)) - r * (4 * r + 1)),
-            lambda n: (n + 1) ** 2 / math.factorial(n + 3),
-        ),
-        f2=weight(
-            r * r * (1 + 2 * r + full * (1 - 2 * r)),
-            lambda n: (n + 1) / math.factorial(n + 3),
-        ),
-        f3=weight(
-            r * (full * r * (4 * r - 1) - 1 - r * (4 * r + 3)),
-            lambda n: (1 - n) / math.factorial(n + 3),
-        ),
+        q=h * q,
+        f1=h * (phi1 - 3 * phi2 + 4 * phi3),
+        f2=h * (phi2 - 2 * phi3),
+        f3=h * (4 * phi3 - phi2),
     )
+
+
+def _phi_functions(z: Array, exp_z: Array, is_small: Array) -> tuple[Array, Array, Array]:
+    """phi_1, phi_2 and phi_3, where phi_0 = exp(z) and phi_{k+1} = (phi_k - 1 / k!) / z.
+
+    That recurrence cancels for a small z. There phi_3 comes from its Taylor series, and the
+    recurrence runs backwards.
+    """
+    # Each form gets a harmless argument where the other is used, which keeps gradients finite.
+    small_z = jnp.where(is_small, z, 0)
+    large_z = jnp.where(is_small, 1, z)
+
+    num_terms = 12 if jnp.finfo(z.dtype).bits <= 32 else 22
+    series = jnp.zeros_like(z)
+    for n in reversed(range(num_terms)):
+        series = series * small_z + 1 / math.factorial(n + 3)
+
+    reciprocal = 1 / large_z
+    large_phi1 = (exp_z - 1) * reciprocal
+    large_phi2 = (large_phi1 - 1) * reciprocal
+    # XLA never repeats a division, so this one keeps it from compiling the series into each weight.
+    phi3 = jnp.where(is_small, series, large_phi2 - 0.5) / large_z
+    phi2 = jnp.where(is_small, 0.5 + small_z * phi3, large_phi2)
+    phi1 = jnp.where(is_small, 1 + small_z * phi2, large_phi1)
+    return phi1, phi2, phi3
 
 
 def to_real(y: Complex[Array, " *shape"]) -> Float[Array, "2 *shape"]:

@@ -114,34 +114,41 @@ class FourierGrid(eqx.Module):
         On that grid of half the length, mode -m of the field lands on mode `half` - m. So the
         lowest modes of the packed field come from the field's positive modes, the highest from its
         negative ones, and those in the middle from both.
+
+        The modes of both signs are weighted as one array, here and in `_from_packed`. That keeps
+        XLA from merging the caller's arithmetic into each of the pieces. All four stages of a time
+        step then have the same kernels, which are compiled only once.
         """
         half = self.num_points // 2
+        num_kept = self.cutoff + 1
         num_low = half - self.cutoff
-        num_middle = self.cutoff + 1 - num_low
-        positive = _times(half * (1 + self._twiddle), u_hat)
-        negative = _reflect(_times(half * (1 - self._twiddle), u_hat)[..., 1:])
-        low, middle_positive = jnp.split(positive, [num_low], axis=-1)
-        middle_negative, high = jnp.split(negative, [num_middle], axis=-1)
+        both_signs = _times(half * self._packing_weights, jnp.concatenate([u_hat, u_hat], axis=-1))
+        cuts = [num_low, num_kept, num_kept + 1]  # The mean counts only once.
+        low, middle_positive, _, negative = jnp.split(both_signs, cuts, axis=-1)
+        middle_negative, high = jnp.split(_reflect(negative), [num_kept - num_low], axis=-1)
         middle = middle_positive + middle_negative
         return jnp.fft.ifft(jnp.concatenate([low, middle, high], axis=-1))
 
     def _from_packed(self, packed: Complex[Array, "*species half"]) -> Spectrum:
         """The kept modes of a field that is packed as `_to_packed` returns it."""
-        num_low = self.num_points // 2 - self.cutoff
         num_kept = self.cutoff + 1
+        num_low = self.num_points // 2 - self.cutoff
         low, middle, high = jnp.split(jnp.fft.fft(packed), [num_low, num_kept], axis=-1)
-        positive = jnp.concatenate([low, middle], axis=-1)
         negative = _reflect(jnp.concatenate([middle, high, low[..., :1]], axis=-1))
-        weights = np.conj([1 + self._twiddle, 1 - self._twiddle]) / (2 * self.num_points)
-        modes = _times(weights[0], positive) + _times(weights[1], negative)
+        weights = np.conj(self._packing_weights) / (2 * self.num_points)
+        both_signs = _times(weights, jnp.concatenate([low, middle, negative], axis=-1))
+        from_positive, from_negative = jnp.split(both_signs, 2, axis=-1)
+        modes = from_positive + from_negative
         # Rounding must not give the mean an imaginary part, which would grow unchecked.
         all_but_mean = np.where(np.arange(num_kept) == 0, 0.0, 1.0)
         return jax.lax.complex(modes.real, _times(all_but_mean, modes.imag))
 
     @property
-    def _twiddle(self) -> Complex[np.ndarray, " modes"]:
-        """i times the phase that each mode gains from an even point to the next odd one."""
-        return 1j * np.exp(2j * np.pi * np.arange(self.cutoff + 1) / self.num_points)
+    def _packing_weights(self) -> Complex[np.ndarray, " 2*modes"]:
+        """The weights in the packed field of the positive modes, and then of the negative ones."""
+        # A mode gains this phase from an even point to the next odd one.
+        phase = np.exp(2j * np.pi * np.arange(self.cutoff + 1) / self.num_points)
+        return np.concatenate([1 + 1j * phase, 1 - 1j * phase])
 
     def widen(self, u_hat: Complex[Array, "..."], axis: int) -> Complex[Array, "..."]:
         """Fills in zeros for the dropped modes, along an axis that holds modes of both signs."""

@@ -5,19 +5,20 @@ imaginary parts of the Fourier modes on its first axis.
 """
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from ..core import trees
-from ..core.norms import nonzero, norm
+from ..core.norms import nonzero
+from .reductions import largest_magnitude, sums
 
 State = Float[Array, "2 *modes"]
+Error = Float[Array, " *modes"]  # The size of the error estimate in each mode.
 Time = Float[Array, ""]
-Powers = Float[Array, "3 *modes"]
 
 STEPS_PER_BLOCK = 4  # With adaptive steps. It is also the distance between checkpoints.
 _LENGTHS_PER_OCTAVE = 8  # Block lengths to choose from in each factor of two.
@@ -27,20 +28,40 @@ _UNSTABLE_ERROR = 0.05  # A fixed step with a larger relative error has left the
 RESULTS: Any = diffrax.RESULTS
 
 
-def _powers(y0: State, y1: State, y_error: State) -> Powers:
-    """The squared size of each mode before a block, after it, and in its error estimate.
+class _Powers(NamedTuple):
+    """The squared sizes of the state before a block, after it, and of the block's error estimate.
 
-    All three are on one scale, which keeps the squares from underflowing.
+    They are given for each mode, or summed over the modes.
     """
-    y0, y1, y_error = jax.lax.stop_gradient((y0, y1, y_error))
-    scale = 1 / nonzero(jnp.max(jnp.maximum(jnp.abs(y0), jnp.abs(y1))))
-    return jnp.stack([(y[0] * scale) ** 2 + (y[1] * scale) ** 2 for y in (y0, y1, y_error)])
+
+    before: Float[Array, " *modes"]
+    after: Float[Array, " *modes"]
+    error: Float[Array, " *modes"]
 
 
-def _block_error(powers: Powers) -> Float[Array, ""]:
+def _block_powers(y0: State, y1: State, y_error: Error) -> _Powers:
+    """The powers of each mode, on a common scale."""
+    scale = _common_scale(y0, y1)
+    return _Powers(
+        before=_power(scale * y0),
+        after=_power(scale * y1),
+        error=(scale * y_error) ** 2,
+    )
+
+
+def _common_scale(first: State, second: State) -> Float[Array, ""]:
+    """A factor that brings two states to unit size, so that their squares do not underflow."""
+    return 1 / nonzero(largest_magnitude(jnp.maximum(jnp.abs(first), jnp.abs(second))))
+
+
+def _power(y: State) -> Float[Array, " *modes"]:
+    real, imaginary = y
+    return real**2 + imaginary**2
+
+
+def _block_error(totals: _Powers) -> Float[Array, ""]:
     """The error estimate over the larger of the two states. It is infinite after a blow-up."""
-    before, after, error = powers.reshape(3, -1).sum(axis=1)
-    error = jnp.sqrt(error / nonzero(jnp.maximum(before, after)))
+    error = jnp.sqrt(totals.error / nonzero(jnp.maximum(totals.before, totals.after)))
     return jnp.where(jnp.isfinite(error), error, jnp.inf)
 
 
@@ -56,6 +77,7 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
         tolerance: The largest relative error estimate of a block.
         max_step: The stability limit on one ETDRK4 step from a state.
         max_steps: The most ETDRK4 steps in the solve.
+        finite_start: Whether the initial state is finite. If not, the solve stops after one block.
     """
 
     end: Time
@@ -63,6 +85,7 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
     tolerance: float
     max_step: Callable[[State], Time]
     max_steps: int
+    finite_start: Bool[Array, ""]
 
     def wrap(self, direction: Any) -> Self:
         return self
@@ -78,12 +101,15 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
         func: Any,
         error_order: Any,
     ) -> tuple[Time, None]:
-        y0, slope = jax.lax.stop_gradient((y0, terms.vf(t0, y0, args)))
-        time_scale = norm(y0) / norm(slope)
+        slope = terms.vf(t0, y0, args)
+        scale = _common_scale(y0, slope)
+        size, rate = sums((_power(scale * y0), _power(scale * slope)))
+        time_scale = jnp.sqrt(size / rate)
         length = 2 * STEPS_PER_BLOCK * self.tolerance**0.25 * time_scale
         length = jnp.where(length > 0, length, self.end)
         return self._end_of_block(t0, length, y0), None
 
+    @eqx.filter_jit  # Diffrax traces a step three times.
     def adapt_step_size(
         self,
         t0: Any,
@@ -96,33 +122,41 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
         controller_state: None,
     ) -> tuple[Array, Time, Time, bool, None, diffrax.RESULTS]:
         length = t1 - t0
-        powers = _powers(y0, y1_candidate, y_error)
-        accept = self._error_ratio(t1, length, powers) <= 1
+        powers = _block_powers(y0, y1_candidate, y_error)
+        # The same error would count differently in the next block, which ends later.
+        totals_now, totals_later = sums(
+            (self._weigh(powers, t1, length), self._weigh(powers, t1 + length, length))
+        )
+        ratio_now = _block_error(totals_now) / self.tolerance
+        ratio_later = _block_error(totals_later) / self.tolerance
+        accept = ratio_now <= 1
         start = jnp.where(accept, t1, t0)
 
-        # The same error counts differently in the next block, which ends later.
-        next_ratio = self._error_ratio(start + length, length, powers)
+        next_ratio = jnp.where(accept, ratio_later, ratio_now)
         next_length = length * jnp.clip(0.9 * next_ratio**-0.25, 0.2, 4)
         stop = self._end_of_block(start, next_length, jnp.where(accept, y1_candidate, y0))
 
         # Give up at once on steps so short that even a hundredfold recovery would not finish.
         reach = (stop - start) * (100.0 * self.max_steps / STEPS_PER_BLOCK)
-        can_finish = (reach >= self.end - start) & trees.all_finite(y0)
+        can_finish = (reach >= self.end - start) & self.finite_start
         result = RESULTS.where(can_finish, RESULTS.successful, RESULTS.max_steps_reached)
         made_jump = False
         return accept, start, stop, made_jump, None, result
 
-    def _error_ratio(self, t: Time, length: Time, powers: Powers) -> Float[Array, ""]:
-        """The error of a block that ends at t, as it would show at the end, over the tolerance.
+    def _weigh(self, powers: _Powers, t: Time, length: Time) -> _Powers:
+        """The powers of a block that ends at t, as they would show at the final time.
 
         Errors in damped modes fade, except for the share that they pass to other modes. That
         share is largest in the first blocks, while a rough input is being smoothed.
         """
         passed_on = jnp.maximum(0.01, (length / t) ** 3)
         surviving = jnp.clip(jnp.exp(self.growth_rate * jnp.maximum(self.end - t, 0)), 0.01, 1)
-        surviving = jnp.broadcast_to(surviving, powers.shape[1:])
-        weights = jnp.stack([surviving, surviving, jnp.maximum(surviving, passed_on)]) ** 2
-        return _block_error(weights * powers) / self.tolerance
+        surviving = jnp.broadcast_to(surviving, powers.error.shape)
+        return _Powers(
+            before=surviving**2 * powers.before,
+            after=surviving**2 * powers.after,
+            error=jnp.maximum(surviving, passed_on) ** 2 * powers.error,
+        )
 
     def _end_of_block(self, start: Time, length: Time, y: State) -> Time:
         """When a block from the state y should end, if accuracy allows it this length."""
@@ -178,7 +212,8 @@ class FixedSteps(diffrax.AbstractStepSizeController):
         error_order: Any,
         controller_state: Float[Array, ""],
     ) -> tuple[bool, Time, Time, bool, Float[Array, ""], diffrax.RESULTS]:
-        is_stable = _block_error(_powers(y0, y1_candidate, y_error)) < _UNSTABLE_ERROR
+        totals = sums(_block_powers(y0, y1_candidate, y_error))
+        is_stable = _block_error(totals) < _UNSTABLE_ERROR
         result = RESULTS.where(is_stable, RESULTS.successful, RESULTS.nonfinite)
         next_block = controller_state + 1
         accept = True

@@ -15,7 +15,7 @@ from ..core import trees
 from ..core.status import Solution, Status, first_failure, require
 from .etdrk4 import ETDRK4, to_complex, to_real
 from .fourier_grid import Spectrum
-from .step_control import RESULTS, STEPS_PER_BLOCK, AdaptiveSteps, FixedSteps, State, Time
+from .step_control import RESULTS, STEPS_PER_BLOCK, AdaptiveSteps, Error, FixedSteps, State, Time
 
 
 def fixed_step_count(time: float, dt: float) -> int:
@@ -43,7 +43,13 @@ def integrate(
     Returns:
         The modes at `time` with their status, and the number of ETDRK4 steps that were tried.
     """
+    # Under `jit` these are traced once, however often they are called. Without `inline`, a gradient
+    # under `vmap` would copy the stored stages into another order of axes and back.
+    nonlinear = jax.jit(nonlinear, inline=True)
+    max_step = jax.jit(max_step)
+
     y0 = to_real(u_hat)
+    finite_start = trees.all_finite(y0)
     end = jnp.asarray(time, y0.dtype)
     if dt is None:
         substeps = STEPS_PER_BLOCK
@@ -55,6 +61,7 @@ def integrate(
             tolerance=tolerance,
             max_step=lambda y: max_step(to_complex(y)),
             max_steps=max_steps,
+            finite_start=finite_start,
         )
     else:
         num_steps = fixed_step_count(time, dt)
@@ -85,7 +92,7 @@ def integrate(
     )
     assert solution.ys is not None
     status = first_failure(
-        require(trees.all_finite(y0), Status.INVALID_INPUT),
+        require(finite_start, Status.INVALID_INPUT),
         require(solution.result == RESULTS.successful, failure),
     )
     return Solution(to_complex(solution.ys[0]), status), solution.stats["num_steps"] * substeps
@@ -114,21 +121,29 @@ class _Blocks(diffrax.AbstractWrappedSolver):
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: State, args: Any, solver_state: None, made_jump: Any
-    ) -> tuple[State, State, dict[str, Any], None, diffrax.RESULTS]:
-        def block(y: State) -> tuple[State, State]:
-            y1, error, *_ = self.solver.step(terms, t0, t1, to_complex(y), args, None, made_jump)
-            return to_real(y1), to_real(error)
+    ) -> tuple[State, Error, dict[str, Any], None, diffrax.RESULTS]:
+        def block(y: State) -> tuple[State, Error]:
+            return self._block(terms, t0, t1, y)
 
         y1, error = _call_guarded(block, y0) if self.guard_gradient else block(y0)
         return y1, error, {"y0": y0, "y1": y1}, None, RESULTS.successful
 
+    # Diffrax traces a step three times. Equinox passes `inline` on, though its types omit it.
+    @eqx.filter_jit(inline=True)  # pyright: ignore[reportCallIssue]
+    def _block(self, terms: Any, t0: Time, t1: Time, y0: State) -> tuple[State, Error]:
+        """The state at t1, and its error estimate."""
+        y1, error, *_ = self.solver.step(
+            terms, t0, t1, to_complex(y0), args=None, solver_state=None, made_jump=False
+        )
+        return to_real(y1), error.real
 
-def _call_guarded(block: Callable[[State], tuple[State, State]], y: State) -> tuple[State, State]:
+
+def _call_guarded(block: Callable[[State], tuple[State, Error]], y: State) -> tuple[State, Error]:
     """Calls a block. Where the cotangent of its result is zero, so are all its gradients."""
     # The rule must also see what the block closes over, such as a viscosity.
     arrays, rest = eqx.partition(eqx.filter_closure_convert(block, y), eqx.is_array)
 
-    def closed_block(arrays: PyTree, y: State) -> tuple[State, State]:
+    def closed_block(arrays: PyTree, y: State) -> tuple[State, Error]:
         return eqx.combine(arrays, rest)(y)
 
     return _guarded(closed_block, arrays, y)
@@ -144,7 +159,7 @@ def _guarded_forward(block: Callable, arrays: PyTree, y: State) -> tuple[tuple, 
     return (y1, error), pullback
 
 
-def _guarded_backward(block: Callable, pullback: Callable, cotangents: tuple[State, State]):
+def _guarded_backward(block: Callable, pullback: Callable, cotangents: tuple[State, Error]):
     state_cotangent, _ = cotangents
     gradients = pullback(state_cotangent)
     is_used = jnp.any(state_cotangent != 0)
