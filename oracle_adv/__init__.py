@@ -65,9 +65,11 @@ from .models.recurrent import Recurrent
 from .models.saving import load_model, save_model
 from .oracles.error_operator import ErrorOperator, Evaluation
 from .oracles.function import FunctionOracle
+from .oracles.jax_oracle import AbstractJaxOracle
 from .oracles.labels import Labelled, label
-from .oracles.protocol import AbstractJaxOracle, AbstractOracle, AbstractTimeOracle
+from .oracles.protocol import AbstractOracle, AbstractTimeOracle
 from .oracles.rollout import Frames, Rollout
+from .oracles.tasks import AbstractTask
 from .oracles.wrappers import BorrowedGradient, Resampled
 from .problems.burgers import burgers_problem
 from .problems.darcy import darcy_problem
@@ -107,6 +109,7 @@ __all__ = [
     "AbstractRule",
     "AbstractSource",
     "AbstractSpectralPDE",
+    "AbstractTask",
     "AbstractTimeOracle",
     "Accumulate",
     "Adam",

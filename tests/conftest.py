@@ -5,6 +5,8 @@ import jax
 import numpy as np
 import pytest
 
+from oracle_adv.execution.stages import forget_programs
+
 # Nearly all of the suite's time is compilation, which these flags cut to a third. The README's
 # example runs without them.
 FLAGS = "--xla_backend_optimization_level=0"
@@ -58,3 +60,4 @@ def public_data():
 def _free_compiled_code():
     yield
     jax.clear_caches()
+    forget_programs()

@@ -28,6 +28,22 @@ def lenient():
         yield
 
 
+@contextlib.contextmanager
+def compilations():
+    """Gives a list, which fills with the name of each program that XLA compiles."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
 def check_derivatives(oracle, x, v=None, step=1e-6, tolerance=1e-6):
     """The JVP against central differences, and the VJP against the JVP."""
     rng = np.random.default_rng(1)

@@ -12,7 +12,9 @@ from ..core.errors import Argument, ArgumentError
 from ..core.keys import sample_keys
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
-from ..oracles.error_operator import ErrorOperator
+from ..execution.snapshots import Stamped
+from ..execution.tracing import trace_scope
+from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 from .adaptive import Adaptive
 from .gradients import Landscape
@@ -21,6 +23,7 @@ from .objectives import AbstractObjective, Discrepancy
 from .result import AttackResult
 from .rules import AbstractRule
 from .search import Search, solves_clean_first
+from .stamping import stamp_parts
 
 DEFAULT_STEPS = 50  # Gradient evaluations in one search.
 DEFAULT_ESTIMATE_SOLVES = 500  # The default `max_solves` where the gradient must be estimated.
@@ -31,6 +34,7 @@ _FEWEST_STEPS = 4
 _FEWEST_DIRECTIONS = 3
 
 
+@trace_scope()
 def attack(
     model: Callable,
     oracle: AbstractOracle,
@@ -83,7 +87,7 @@ def attack(
     if init is not None:
         init = as_batch_like(init, xs, "init")
     search = plan_search(
-        ErrorOperator(model, oracle, output_scale),
+        prepare_operator(ErrorOperator(model, oracle, output_scale), xs),
         Discrepancy() if objective is None else objective,
         Adaptive() if rule is None else rule,
         size=sample_size(xs),
@@ -92,7 +96,7 @@ def attack(
         warm_start=init is not None,
         history=history,
     )
-    shared = (search, without_radius(constraint))
+    shared = stamp_parts(search, without_radius(constraint), trees.like_sample(xs))
     result = map_samples(
         _attack_one, shared, xs, radii, keys, init, chunk_size=chunk_size, devices=devices
     )
@@ -102,13 +106,13 @@ def attack(
 
 
 def _attack_one(
-    shared: tuple[Search, AbstractConstraint],
+    shared: Stamped | tuple[Search, AbstractConstraint],
     x: PyTree[Array],
     radius: Scalar,
     key: PRNGKeyArray,
     init: PyTree[Array] | None,
 ) -> AttackResult:
-    search, constraint = shared
+    search, constraint = shared.value if isinstance(shared, Stamped) else shared
     return search.run(Region(constraint, x, radius), key, init)
 
 

@@ -13,11 +13,12 @@ from ..core import trees
 from ..core.matrices import orthonormal
 from ..core.norms import nonzero, norm, normalise
 from ..core.status import Status, first_failure, require
+from ..execution.loops import map_in_turn
+from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, Evaluation
 from ..oracles.protocol import AbstractOracle
 from .objectives import AbstractObjective
 from .rules import Probe
-from .skipping import skip_unless
 
 
 class GradientKind(enum.StrEnum):
@@ -38,9 +39,9 @@ class GradientKind(enum.StrEnum):
     @staticmethod
     def of(oracle: AbstractOracle) -> "GradientKind":
         """The kind of the derivatives that an oracle has."""
-        if not oracle.exact_derivatives:
+        if not tasks.exact_derivatives(oracle):
             return GradientKind.BORROWED
-        return GradientKind.STOPPED if oracle.detaches else GradientKind.EXACT
+        return GradientKind.STOPPED if tasks.detaches(oracle) else GradientKind.EXACT
 
 
 class Reading(eqx.Module):
@@ -80,9 +81,9 @@ class Landscape(eqx.Module):
 
     def __init__(self, error: ErrorOperator, objective: AbstractObjective, directions: int):
         if not objective.needs_target:
-            error = error.using(error.oracle.inputs_only())
+            error = error.using(tasks.inputs_only(error.oracle))
         elif objective.stop_gradient:
-            error = error.using(error.oracle.detach_target())
+            error = error.using(tasks.detach_target(error.oracle))
         self.error = error
         self.objective = objective
         self.directions = 0 if error.has_vjp else directions
@@ -97,24 +98,26 @@ class Landscape(eqx.Module):
     @property
     def sees_truth(self) -> bool:
         """Whether each `read` also gives the true error and label."""
-        return self.objective.needs_target and not self.error.oracle.approximates
+        return self.objective.needs_target and not tasks.approximates(self.error.oracle)
 
     @property
     def solves(self) -> int:
         """The solver calls in one `read`."""
         oracle = self.error.oracle
         # If only the model lacks a VJP, a finite difference needs its input but no target.
-        differenced = oracle.inputs_only() if oracle.has_vjp else oracle
-        at_point = 1 if oracle.calls_solver else 0
-        nearby = self.directions if differenced.calls_solver else 0
+        differenced = tasks.inputs_only(oracle) if oracle.has_vjp else oracle
+        at_point = 1 if tasks.calls_solver(oracle) else 0
+        nearby = self.directions if tasks.calls_solver(differenced) else 0
         return at_point + nearby
 
     def around(self, clean: Evaluation | None) -> "Landscape":
         """The landscape of one sample, for an oracle that approximates from its clean solve."""
         oracle = self.error.oracle
-        if clean is None or not oracle.approximates:
+        if clean is None or not tasks.approximates(oracle):
             return self
-        return trees.replace(self, error=self.error.using(oracle.for_search(clean.model_input)))
+        return trees.replace(
+            self, error=self.error.using(tasks.for_search(oracle, clean.model_input))
+        )
 
     def value(self, evaluation: Evaluation, clean: Evaluation | None) -> Scalar:
         """The objective, in the input's dtype."""
@@ -141,11 +144,11 @@ class Landscape(eqx.Module):
             clean: The evaluation at the clean input, if the objective needs it.
             hint: A direction that an estimate should include, such as the last gradient, or zero.
             key: Draws the other directions of an estimate.
-            active: If false, nothing is solved, and the reading is not usable.
+            active: False for a sample that has failed. The reading then fails too, with no solve.
         """
         x = region.input(z)
         evaluation, value, pullback = self.error.vjp(
-            skip_unless(active, x), lambda evaluation: self.value(evaluation, clean)
+            trees.nan_unless(active, x), lambda evaluation: self.value(evaluation, clean)
         )
         pulled = pullback(jnp.ones_like(value))
         gradient = trees.flatten(pulled.known.value) * region.unit
@@ -211,9 +214,9 @@ def _estimate_gradient(
 
     def unknown_slope(direction: Vector) -> Scalar:
         nearby = perturb(x, step * unit * direction)
-        return unknown(skip_unless(active, nearby)) / step
+        return unknown(trees.nan_unless(active, nearby)) / step
 
-    slopes = jax.lax.map(unknown_slope, basis) + jnp.sum(basis * known[None], axis=1)
+    slopes = map_in_turn(unknown_slope, basis) + jnp.sum(basis * known[None], axis=1)
     # A direction in which the solver fails adds nothing, unless it fails in all.
     finite = jnp.isfinite(slopes)
     slopes = trees.nan_unless(finite.any(), jnp.where(finite, slopes, 0))

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 from ..constraints.protocol import Region, Scalar, Vector
 from ..core import trees
 from ..core.status import Status
+from ..execution import loops
+from ..execution.switches import host_switches
 from ..oracles.error_operator import Evaluation
 from .gradients import Landscape, Reading
 from .history import Record
@@ -105,7 +107,10 @@ class Loop(eqx.Module):
             active=active,
         )
         at_clean_input = (jnp.arange(self.steps) == 0) & (init is None)
-        return jax.lax.scan(step, start, (jax.random.split(steps_key, self.steps), at_clean_input))
+        # These steps are nearly all of an attack's time. In one compiled loop they reuse their
+        # buffers, which is worth the solver's second copy. Host code gains nothing from that.
+        scan = loops.scan if host_switches(self.landscape.error) else jax.lax.scan
+        return scan(step, start, (jax.random.split(steps_key, self.steps), at_clean_input))
 
     def candidate(self, z: Vector, evaluation: Evaluation) -> Candidate:
         """An evaluated point, with its objective."""

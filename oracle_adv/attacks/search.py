@@ -5,20 +5,19 @@ with, and judges whether that result can be believed.
 """
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import Region, Vector
 from ..core import trees
 from ..core.status import Status, first_failure, require
+from ..execution.loops import map_in_turn
 from ..oracles.error_operator import ErrorOperator, Evaluation
 from .gradients import Landscape
 from .history import Record, history_of
 from .loop import Candidate, Loop, LoopState
 from .result import AttackResult
 from .rules import AbstractRule
-from .skipping import skip_unless
 
 # A search of this many steps that returns its best point leaves its last proposal untried, since
 # one more point would gain little.
@@ -88,8 +87,8 @@ class Search(eqx.Module):
         )
 
     def _evaluate(self, x: PyTree[Array], active: Bool[Array, ""]) -> Evaluation:
-        """The model and the true oracle at x, with no gradient."""
-        return self.error(skip_unless(active, x))
+        """The model and the true oracle at x. A sample that is no longer active has failed."""
+        return self.error(trees.nan_unless(active, x))
 
     def _finish(self, loop: Loop, state: LoopState, path: Record) -> tuple[Candidate, Record]:
         """The point to return, with its true label, and the last record of the path."""
@@ -160,7 +159,7 @@ class Search(eqx.Module):
             has_value = record.active & ~jnp.isnan(record.value)
             return self._evaluate(region.input(record.z), has_value).error
 
-        return jax.lax.map(error_at, path)
+        return map_in_turn(error_at, path)
 
 
 def solves_clean_first(landscape: Landscape, warm_start: bool) -> bool:

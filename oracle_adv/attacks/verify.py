@@ -10,9 +10,10 @@ from ..core import trees
 from ..core.arguments import check_count
 from ..core.norms import norm
 from ..execution.chunks import map_samples
+from ..execution.tracing import trace_scope
 from ..oracles.calls import checked_solve
 from ..oracles.error_operator import residual
-from ..oracles.protocol import AbstractOracle
+from ..oracles.protocol import AbstractOracle, prepare
 from .result import AttackResult
 
 
@@ -39,6 +40,7 @@ class Verification(eqx.Module):
         return self.solver_error <= 0.1 * self.model_error
 
 
+@trace_scope()
 def verify(
     oracle: AbstractOracle,
     result: AttackResult,
@@ -69,7 +71,7 @@ def verify(
             "the same shapes as `reference`."
         )
     inputs, cases = _worst_cases(result, worst)
-    shared = (reference, trees.parameters(output_scale))
+    shared = (prepare(reference, inputs), trees.parameters(output_scale))
     return map_samples(_verify_one, shared, inputs, cases, chunk_size=1)
 
 

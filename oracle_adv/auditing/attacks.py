@@ -11,9 +11,10 @@ from ..attacks.driver import attack
 from ..attacks.result import AttackResult
 from ..core import trees
 from ..metrics.sweep import BudgetSweep, never_falling
+from ..oracles.protocol import prepare
 from .limits import Limits
 from .plan import SMALLER_BUDGETS, Plan, plan_attacks
-from .setup import Indices, Setup, show_inputs
+from .setup import Indices, Setup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ def attack_at_full_radius(
 
     The first batch is always attacked, however little time is left.
     """
-    show_inputs(setup.oracle, setup.xs)  # The checks have shown it other batches since the start.
+    prepare(setup.oracle, setup.xs)  # After the checks, failures must again name rows of `xs`.
     plan = plan_attacks(
         limits,
         max_samples=len(candidates),

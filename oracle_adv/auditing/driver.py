@@ -11,6 +11,8 @@ from ..core.errors import Argument, ArgumentError
 from ..core.keys import as_key
 from ..core.progress import progress_bar
 from ..execution.devices import Devices
+from ..execution.stages import sharing_models
+from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
 from ..report.findings import ModelAudit
 from ..training.history import Epoch, TrainResult
@@ -21,6 +23,8 @@ from .result import Audit
 from .setup import make_setup
 
 
+@trace_scope()
+@sharing_models()
 def audit(
     model: Callable | TrainResult | Mapping[str, Callable | TrainResult],
     oracle: AbstractOracle,

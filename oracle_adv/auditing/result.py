@@ -19,6 +19,7 @@ from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.batches import batch_size
 from ..core.status import Status
+from ..oracles import tasks
 from ..oracles.protocol import AbstractOracle
 from ..report.findings import ModelAudit, summarise
 from ..report.page import make_pictures, render_page
@@ -119,7 +120,7 @@ class Audit:
         write_atomically(folder / "report.html", page.encode())
 
     def _page(self, *, standalone: bool) -> str:
-        grid = self.oracle.grid
+        grid = tasks.grid_of(self.oracle)
         pictures = make_pictures(
             self.models,
             trees.take(self.inputs, self.attacked),

@@ -14,7 +14,7 @@ from ..core.keys import sample_keys
 from ..execution.chunks import default_chunk_size
 from ..execution.cores import count_workers
 from ..execution.devices import Devices, as_mesh, count
-from ..oracles.error_operator import ErrorOperator
+from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 
 Indices = Int[np.ndarray, " samples"]
@@ -90,10 +90,12 @@ def make_setup(
 ) -> Setup:
     """Checks an audit's arguments against each other, and chooses its chunk size."""
     xs = as_batch(xs, "xs")
-    operators = {name: ErrorOperator(model, oracle) for name, model in models.items()}
+    operators = {
+        name: prepare_operator(ErrorOperator(model, oracle), xs) for name, model in models.items()
+    }
     radii = np.asarray(sample_radii(constraint, xs))
     keys = sample_keys(key, batch_size(xs, "xs"))
-    xs = jax.device_get(xs)
+    xs = jax.tree.map(np.array, xs)  # The result keeps them, so they are a copy.
     return Setup(
         models=models,
         has_vjp={name: operator.has_vjp for name, operator in operators.items()},
@@ -104,20 +106,11 @@ def make_setup(
         keys=keys,
         output_scale=output_scale,
         devices=devices,
-        chunk_size=_choose_chunk_size(oracle, list(operators.values()), xs, samples),
+        chunk_size=_choose_chunk_size(list(operators.values()), xs, samples),
     )
 
 
-def show_inputs(oracle: AbstractOracle, xs: PyTree[np.ndarray]) -> int:
-    """Shows the oracle the whole batch, and returns the fewest samples that it wants at once."""
-    return oracle.prepare(xs)
-
-
-def _choose_chunk_size(
-    oracle: AbstractOracle, operators: list[ErrorOperator], xs: PyTree[np.ndarray], samples: int
-) -> int:
+def _choose_chunk_size(operators: list[ErrorOperator], xs: PyTree[np.ndarray], samples: int) -> int:
     """A chunk that suits the attacks, which are most of the work."""
-    most_attacked = min(samples, batch_size(xs, "xs"))
-    chunk_size = min(default_chunk_size(xs, operators), most_attacked)
-    chunk_size = max(chunk_size, show_inputs(oracle, xs))
+    chunk_size = min(default_chunk_size(xs, operators), samples, batch_size(xs, "xs"))
     return min(chunk_size, _MAX_CPU_CHUNK) if jax.default_backend() == "cpu" else chunk_size

@@ -7,7 +7,6 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -21,6 +20,7 @@ from ..core import trees
 from ..core.batches import batch_size
 from ..core.errors import Argument, ArgumentError
 from ..core.measures import floor_for
+from ..execution.tracing import call_compiled
 from ..metrics.generalisation import GeneralisationError, generalisation_error
 from ..metrics.local import JacobianError, jacobian_error
 from ..metrics.operator_norm import OperatorNorm, spectral_norm
@@ -160,7 +160,7 @@ def input_scale_at(setup: Setup, index: int) -> PyTree[np.ndarray]:
 
     With this `input_scale` the local metrics see what an attack can change, in its proportions.
     """
-    return jax.device_get(_input_scale(setup.constraint, setup.inputs_at(index)))
+    return jax.device_get(call_compiled(_input_scale, setup.constraint, setup.inputs_at(index)))
 
 
 def measure_jacobian_error(
@@ -291,7 +291,6 @@ def _worst_sample(error: GeneralisationError, pairs: Labelled) -> int:
     return int(np.argmax(np.where(pairs.ok, np.nan_to_num(relative, nan=np.inf), -1)))
 
 
-@eqx.filter_jit
 def _input_scale(constraint: AbstractConstraint, x: PyTree[Array]) -> PyTree[Array]:
     unit = abs(constraint.unit(x))
     return trees.unflatten(unit / unit.max(), x)

@@ -13,6 +13,7 @@ from ..core.batches import as_batch, as_rows, batch_size
 from ..core.errors import Argument, ArgumentError
 from ..core.measures import floor_for, relative_error
 from ..execution.devices import Devices
+from ..oracles import tasks
 from ..oracles.labels import Labelled, describe_failures, label
 from ..oracles.protocol import AbstractOracle
 
@@ -137,9 +138,9 @@ def stored_pairs(
     check = check_dataset(oracle, xs, outputs)
     raise_on_mismatch(check, purpose="To use the oracle's own")
     # In a `Rollout` the model reads frames, which must be solved for even if the target is stored.
-    feeder = oracle.inputs_only()
+    feeder = tasks.inputs_only(oracle)
     fed = label(feeder, first_xs)
-    solves = len(check.indices) + (count if feeder.calls_solver else 0)
+    solves = len(check.indices) + (count if tasks.calls_solver(feeder) else 0)
     return Labelled(model_inputs=fed.model_inputs, labels=first_outputs, status=fed.status), solves
 
 
@@ -172,7 +173,7 @@ def _likely_cause(oracle: AbstractOracle, stored: PyTree, solved: PyTree) -> Wor
         return (
             f"They are close to {factor:.3g} times the oracle's: check units and source terms.",
         )
-    grid = oracle.grid
+    grid = tasks.grid_of(oracle)
     if grid is not None and grid.periodic and _repeats_first_point(stored):
         advice = Argument("drop_endpoint", True)
         return ("Their grid stores both end points: load them with ", advice, ".")

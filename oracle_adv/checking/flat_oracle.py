@@ -10,8 +10,9 @@ from ..core import trees
 from ..core.batches import as_rows
 from ..core.status import Solution
 from ..execution.chunks import default_chunk_size, map_samples
+from ..execution.loops import map_in_turn
 from ..oracles.calls import checked_jvp, checked_solve, checked_vjp
-from ..oracles.protocol import AbstractOracle
+from ..oracles.protocol import AbstractOracle, prepare
 
 InputRows = Float[np.ndarray, "count inputs"]
 OutputRows = Float[np.ndarray, "count outputs"]
@@ -27,6 +28,7 @@ class FlatOracle:
 
     Attributes:
         oracle: The solver.
+        prepared: The solver, ready for inputs like x.
         x: The input.
         solution: The output at x, with its status.
         flat_x: All the entries of x.
@@ -36,10 +38,11 @@ class FlatOracle:
 
     def __init__(self, oracle: AbstractOracle, x: PyTree[Array], chunk_size: int | None):
         self.oracle = oracle
+        self.prepared = prepare(oracle, _repeat(x, 1))
         self.x = x
         self.num_solves = 0
         if chunk_size is None:
-            chunk_size = default_chunk_size(_repeat(x, _USUAL_BATCH), oracle)
+            chunk_size = default_chunk_size(_repeat(x, _USUAL_BATCH), self.prepared)
         self._chunk_size = chunk_size
         self.solution: Solution = trees.take(self._map(checked_solve, _repeat(x, 1)), 0)
         self.flat_x = as_rows(_repeat(x, 1))[0]
@@ -60,7 +63,7 @@ class FlatOracle:
         return trees.take(self._map(_pull_each, _repeat(self.x, 1), _repeat(cotangents, 1)), 0)
 
     def _map(self, fn: Callable[..., Solution], xs: PyTree, *vectors: PyTree) -> Solution:
-        solutions = map_samples(fn, self.oracle, xs, *vectors, chunk_size=self._chunk_size)
+        solutions = map_samples(fn, self.prepared, xs, *vectors, chunk_size=self._chunk_size)
         self.num_solves += len(solutions.status)
         return jax.device_get(solutions)
 
@@ -72,7 +75,7 @@ def _push(oracle: AbstractOracle, x: PyTree[Array], v: PyTree[Array]) -> Solutio
 
 def _pull_each(oracle: AbstractOracle, x: PyTree[Array], ws: PyTree[Array]) -> Solution:
     _, pullback = checked_vjp(oracle, x)
-    return jax.lax.map(lambda w: pullback(w), ws)
+    return map_in_turn(pullback, ws)
 
 
 def _repeat(sample: PyTree, count: int) -> PyTree[np.ndarray]:

@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ..core import trees
 from ..core.arguments import check_positive, check_type
 from ..core.keys import as_key
+from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
 from .flat_oracle import FlatOracle
 from .measurements import Measurements
@@ -102,6 +103,7 @@ def check_oracle(
     return report
 
 
+@trace_scope()
 def run_checks(
     oracle: AbstractOracle,
     x: PyTree,

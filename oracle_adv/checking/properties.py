@@ -7,6 +7,8 @@ import numpy as np
 
 from ..core import trees
 from ..core.status import Status
+from ..oracles import tasks
+from ..oracles.derivatives import why_no_jvp, why_no_vjp
 from .flat_oracle import InputRows
 from .measurements import TINY, Derivative, Measurements
 from .taylor import Remainder, likely_cause, relative_gap
@@ -37,7 +39,8 @@ def check_shapes(measured: Measurements) -> Verdict:
         return _NO_DERIVATIVES
     solver = measured.solver
     for derivative in measured.derivatives:
-        reason = _why_missing(measured, derivative)
+        why_missing = why_no_vjp if derivative == "VJP" else why_no_jvp
+        reason = why_missing(solver.prepared, solver.x)
         if reason is not None:
             return Verdict(
                 False,
@@ -53,15 +56,6 @@ def check_shapes(measured: Measurements) -> Verdict:
             explanation = _explain(measured, Status(int(product.status)))
             return Verdict(False, f"The {derivative} failed with {explanation}")
     return Verdict(True, f"{' and '.join(measured.derivatives)}: finite, and of the right shape.")
-
-
-def _why_missing(measured: Measurements, derivative: Derivative) -> str | None:
-    """JAX's reason for not taking this derivative, or `None` if it takes it."""
-    try:
-        measured.first_product(derivative)
-    except (TypeError, ValueError) as error:
-        return str(error)
-    return None
 
 
 def _explain(measured: Measurements, status: Status) -> str:
@@ -134,7 +128,7 @@ def check_dot_product(measured: Measurements) -> Verdict:
 def check_taylor(measured: Measurements) -> Verdict:
     """Each derivative matches finite differences, in each part of the input."""
     oracle = measured.solver.oracle
-    if not oracle.exact_derivatives or oracle.detaches:
+    if not tasks.exact_derivatives(oracle) or tasks.detaches(oracle):
         return Verdict(
             None, "Its derivatives are borrowed or detached, so they are not meant to match."
         )

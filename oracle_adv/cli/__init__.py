@@ -1,5 +1,7 @@
 """The `oracle-adv` command."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -15,6 +17,12 @@ from .train import train
 
 def main(args: Sequence[str] | None = None) -> None:
     """Runs a command. A mistake ends it with one line and status 1."""
+    if args is None:
+        # The process is ours. Its modules and traces live to its end, and Python would spend a
+        # second on looking for garbage among them: now and then, and again at the exit.
+        gc.freeze()
+        atexit.register(gc.freeze)
+
     # As a decorator, the cache is opened only once the arguments are parsed.
     commands = {
         command.__name__: compilation_cache()(command) for command in (run, generate, audit, train)

@@ -13,6 +13,8 @@ from ..core import trees
 from ..core.arguments import check_positive, check_type
 from ..core.batches import batch_size, refuse_samples, sample_size
 from ..core.norms import nonzero, normalise
+from ..execution.devices import off_other_meshes
+from ..execution.tracing import cache_for, call_compiled
 from .directions import smooth_direction
 
 Vector = Float[Array, " size"]
@@ -226,8 +228,9 @@ def sample_radii(constraint: AbstractConstraint, xs: PyTree) -> Float[Array, " b
     radii = numpy.broadcast_to(numpy.asarray(constraint.radius).astype(_working_dtype(xs)), (size,))
 
     # Tracing raises any error about shapes, and shows whether there is anything to compute.
-    shared = without_radius(constraint)
-    has_checks = bool(eqx.filter_eval_shape(_violations, shared, xs, radii))
+    shared = off_other_meshes(without_radius(constraint))
+    like = trees.like_batch(trees.like_sample((xs, radii)))
+    has_checks = cache_for(shared).trace(_violations, shared, *like).out_tree.num_leaves > 0
     if has_checks and not trees.is_traced((constraint, xs)):
         _refuse_violations(shared, xs, radii)
     return radii
@@ -249,7 +252,7 @@ def _refuse_violations(
     chunks = []
     for start in range(0, size, chunk_size):
         rows = np.minimum(np.arange(start, start + chunk_size), size - 1)
-        found = _compiled_violations(constraint, trees.take(xs, rows), radii[rows])
+        found = call_compiled(_violations, constraint, trees.take(xs, rows), radii[rows])
         if trees.is_traced(found):  # Under a caller's `jit`, even constants give traced results.
             return
         chunks.append(jax.device_get(found))
@@ -264,6 +267,3 @@ def _violations(
         return Region(constraint, x, radius).constraint.violations(x)
 
     return jax.vmap(of_sample)(xs, radii)
-
-
-_compiled_violations = eqx.filter_jit(_violations)

@@ -1,7 +1,10 @@
 """Converting and checking the batches that users pass in."""
 
+from typing import Any
+
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from . import trees
@@ -27,16 +30,41 @@ def sample_size(batch: PyTree[Array]) -> int:
 
 
 def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
-    """Converts and checks a user's batch. Values that are traced are left to the status."""
-    traced = trees.is_traced(batch)
-    with jax.ensure_compile_time_eval():
-        batch = trees.as_floats(batch, name)
-    size = batch_size(batch, name)
-    if not traced:
-        for leaf in jax.tree.leaves(batch):
-            finite = np.isfinite(np.asarray(leaf)).reshape(size, -1).all(axis=1)
-            refuse_samples(~finite, f"`{name}` contains NaN or infinity")
+    """Converts and checks a user's batch. Values that are traced are left to the status.
+
+    A NumPy batch stays on the host, and is not copied if it has a dtype that JAX computes in.
+    """
+    batch = jax.tree.map(_as_array, batch)
+    trees.check_floats(batch, name)
+    batch_size(batch, name)
+    if not trees.is_traced(batch):
+        refuse_samples(~finite_rows(batch), f"`{name}` contains NaN or infinity")
     return batch
+
+
+def _as_array(leaf: Any) -> Array | np.ndarray:
+    if trees.is_traced(leaf):
+        return leaf
+    if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, SingleDeviceSharding):
+        return leaf
+    # An array that is sharded over a user's mesh comes to the host, since we deal out the samples.
+    array = np.asarray(leaf)
+    with np.errstate(over="ignore"):  # What overflows is refused as infinite.
+        return array.astype(
+            jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False
+        )
+
+
+def finite_rows(batch: PyTree) -> Bool[np.ndarray, " batch"]:
+    """Which samples of a concrete batch hold neither NaN nor infinity."""
+
+    def is_finite(leaf: np.ndarray) -> Bool[np.ndarray, " batch"]:
+        # The extremes show any NaN or infinity, with no temporary as large as the batch.
+        axes = tuple(range(1, leaf.ndim))
+        with np.errstate(invalid="ignore"):
+            return np.isfinite(leaf.min(axes, initial=0)) & np.isfinite(leaf.max(axes, initial=0))
+
+    return np.all([is_finite(np.asarray(leaf)) for leaf in jax.tree.leaves(batch)], axis=0)
 
 
 def as_batch_like(batch: PyTree, xs: PyTree[Array], name: str) -> PyTree[Array]:

@@ -18,7 +18,9 @@ def _nnx(name: str) -> Any:
 
 def inference(model: T) -> T:
     """A copy with dropout off and batch norms on their running statistics."""
-    is_module = lambda node: isinstance(node, _nnx("Module"))
+
+    def is_module(node: Any) -> bool:
+        return isinstance(node, _nnx("Module"))
 
     def evaluating(node: Any) -> Any:
         if is_module(node):

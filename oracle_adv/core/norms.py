@@ -21,7 +21,8 @@ def norm(tree: PyTree[Array], p: float = 2) -> Float[Array, ""]:
     if p == 1:
         return jnp.sum(size)
     if p == math.inf:
-        return jnp.max(size)
+        # On a CPU, XLA's maximum of a large array passes over NaN.
+        return trees.nan_unless(~jnp.isnan(size).any(), jnp.max(size))
     return _rescaled_norm(size, p)
 
 
@@ -51,8 +52,3 @@ def angle(a: Float[Array, " size"], b: Float[Array, " size"]) -> Float[Array, ""
     a, b = normalise(a), normalise(b)
     degrees = jnp.degrees(2 * jnp.arctan2(norm(a - b), norm(a + b)))
     return trees.nan_unless(jnp.any(a != 0) & jnp.any(b != 0), degrees)
-
-
-def relative(error: Float[Array, " *batch"], size: Float[Array, " *batch"]) -> Array:
-    """`error / size`. Against an all-zero target it is the absolute error."""
-    return error / nonzero(size)

@@ -19,7 +19,7 @@ def progress_bar(title: str, *, show: bool) -> Iterator[Callable[[float, str], N
     )
     console = Console(stderr=True)
     show = show and (console.is_terminal or console.is_jupyter)
-    options = {"console": console, "speed_estimate_period": 3600, "disable": not show}
-    with progress.Progress(*columns, **options) as bar:
+    bar = progress.Progress(*columns, console=console, speed_estimate_period=3600, disable=not show)
+    with bar:
         task = bar.add_task(title, total=1, note="")
         yield lambda share, note: bar.update(task, completed=share, note=note)

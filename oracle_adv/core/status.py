@@ -74,10 +74,12 @@ def valid_mean(values: ArrayLike, status: Int[ArrayLike, " batch"]) -> float:
 class PerSample(eqx.Module):
     """A result with a `status` for each sample."""
 
+    status: eqx.AbstractVar[Int[Array, " *batch"]]
+
     @property
     def ok(self) -> Bool[Array, " *batch"]:
         """Where the status is `OK`."""
-        return self.status == 0  # pyright: ignore
+        return self.status == 0
 
 
 class Solution(PerSample):

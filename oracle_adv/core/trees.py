@@ -1,6 +1,6 @@
 """Small operations on pytrees of arrays."""
 
-import copy
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +19,46 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_concrete(tree: PyTree) -> bool:
+    """Whether every leaf has values that can be read now, unlike a tracer or a mere shape."""
+    return not any(isinstance(a, Tracer | jax.ShapeDtypeStruct) for a in jax.tree.leaves(tree))
+
+
+def is_key(array: Any) -> bool:
+    """Whether this is an array of random keys, which NumPy cannot hold."""
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def like(array: Any) -> jax.ShapeDtypeStruct:
+    """The shape and the type that JAX would give an array, without its values or its device."""
+    aval = jax.typeof(array)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def like_sample(batch: PyTree) -> PyTree[jax.ShapeDtypeStruct]:
+    """The shapes and dtypes of one sample of a batch."""
+    return jax.tree.map(lambda leaf: like(leaf).update(shape=leaf.shape[1:]), batch)
+
+
+def like_batch(sample: PyTree) -> PyTree[jax.ShapeDtypeStruct]:
+    """The shapes and dtypes of a batch that holds only this sample."""
+    return jax.tree.map(lambda leaf: like(leaf).update(shape=(1, *leaf.shape)), sample)
+
+
+def zeros_like(tree: T) -> T:
+    """Zeros in the shapes and dtypes of a tree's leaves."""
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def broadcast_unbatched(tree: T, is_batched: PyTree[bool], size: int) -> T:
+    """Gives every leaf a batch axis. It is for the rules of `jax.custom_batching.custom_vmap`."""
+
+    def broadcast(leaf: Array, has_axis: bool) -> Array:
+        return leaf if has_axis else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+    return jax.tree.map(broadcast, tree, is_batched)
+
+
 def parameter(value: Any) -> Array:
     """A number as an array leaf. It stays float64 until it is cast to an input's dtype."""
     return jnp.asarray(value) if is_traced(value) else np.asarray(value, np.float64)  # pyright: ignore
@@ -26,20 +66,28 @@ def parameter(value: Any) -> Array:
 
 def parameters(tree: T) -> T:
     """`parameter` of every leaf. A list of numbers counts as one array."""
-    numbers = lambda node: isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
-    return jax.tree.map(parameter, tree, is_leaf=numbers)
+
+    def is_list_of_numbers(node: Any) -> bool:
+        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+    return jax.tree.map(parameter, tree, is_leaf=is_list_of_numbers)
 
 
 def as_floats(tree: PyTree, name: str) -> PyTree[Array]:
     """Converts a user's arrays to JAX, and refuses those that cannot be differentiated."""
     tree = jax.tree.map(jnp.asarray, tree)
+    check_floats(tree, name)
+    return tree
+
+
+def check_floats(tree: PyTree[Array], name: str) -> None:
+    """Raises unless every leaf holds real floating-point values."""
     for leaf in jax.tree.leaves(tree):
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise TypeError(
                 f"`{name}` has dtype {leaf.dtype}, but must hold real floating-point values. "
                 "Convert it to the physical values first, for instance with `.astype('float32')`."
             )
-    return tree
 
 
 def shapes(tree: PyTree) -> PyTree:
@@ -69,7 +117,7 @@ def take(tree: T, index: Any) -> T:
 
 def put(tree: T, index: Any, values: T) -> None:
     """Writes into the leading axis of every leaf, which must be a NumPy array."""
-    jax.tree.map(lambda leaf, new: leaf.__setitem__(index, new), tree, values)
+    jax.tree.map(lambda leaf, new: operator.setitem(leaf, index, new), tree, values)
 
 
 def concatenate(batches: Sequence[T]) -> T:
@@ -129,10 +177,10 @@ def broadcast_like(value: PyTree, like: T, name: str) -> T:
 
 def replace(module: T, **fields: Any) -> T:
     """A copy of a module with some fields changed, static ones too, without its `__init__`."""
-    module = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(module, name, value)
-    return module
+    # `copy.copy` would call Equinox's `__new__`, which holds the copy until an `__init__` ends.
+    changed = object.__new__(type(module))
+    vars(changed).update(vars(module), **fields)
+    return changed
 
 
 class Frozen(eqx.Module):

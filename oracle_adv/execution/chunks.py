@@ -1,41 +1,82 @@
-"""Runs a one-sample function over a batch, in chunks of one compiled size."""
+"""Runs a function of one sample over a batch, in chunks of one compiled size."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jax.sharding import Mesh, SingleDeviceSharding
+from jaxtyping import Array, Bool, Int, PyTree
 
 from ..core import trees
-from ..core.batches import batch_size
-from ..external.host import calls_host
-from .cores import map_calls
-from .devices import Devices, as_mesh, count, gather, on_shards
+from ..core.arguments import check_count
+from ..core.batches import batch_size, sample_size
+from ..core.errors import ArgumentError
+from .cores import count_side_by_side, is_debugging, run_each
+from .devices import (
+    Devices,
+    as_mesh,
+    count,
+    everywhere,
+    gather,
+    home_device,
+    on_shards,
+    place,
+    unplaced,
+)
+from .jaxprs import summarise
+from .stages import compile_in_stages, compile_whole
+from .switches import host_switches, only_if
+from .tracing import cache_for, collector_paused, is_transforming, separate_arrays, trace_scope
 
 T = TypeVar("T")
+
+_CPU_ENTRIES = 2**13  # Input entries in a chunk whose working set stays in a CPU's cache.
+_ACCELERATOR_ENTRIES = 2**20  # Input entries in a chunk that fills an accelerator.
+_LARGE_BATCH = 256
+
+
+class _Rows(NamedTuple):
+    """Each sample's own arguments, for a whole batch or for one chunk.
+
+    Attributes:
+        xs: The inputs.
+        rest: The further arguments.
+        real: False for padding, which is a copy of a real row whose result is thrown away.
+    """
+
+    xs: PyTree[Array]
+    rest: tuple[PyTree[Array], ...]
+    real: Bool[Array | np.ndarray, " rows"]
 
 
 def default_chunk_size(xs: PyTree[Array], shared: Any = None) -> int:
     """A chunk that stays in cache on a CPU, and fills an accelerator.
 
     On a CPU it is the same for most batch sizes, so that they share one compilation. It is small
-    enough for a usual batch to reach several cores, unless host code in `shared` must take turns.
+    enough for a usual batch to reach several cores. Host code in `shared` takes its chunks in turn
+    anyway, so it gets larger ones, with a sample for each of its workers.
     """
-    size = batch_size(xs, "xs")
-    entries = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs))
+    size, entries = batch_size(xs, "xs"), sample_size(xs)
+    switches = host_switches(shared)
     if jax.default_backend() != "cpu":
-        return max(1, min(size, 2**20 // entries))
-    fits = max(1, 2 ** round(math.log2(2**13 / entries)))
-    usual = 16 if calls_host(shared) else 8
-    return 1 if size == 1 else min(fits, usual if size <= 256 else 256)
+        chunk = min(size, _ACCELERATOR_ENTRIES // entries)
+    elif size == 1:
+        chunk = 1
+    else:
+        fits = 2 ** max(0, round(math.log2(_CPU_ENTRIES / entries)))
+        usual = 16 if switches else 8
+        chunk = min(fits, usual if size <= _LARGE_BATCH else _LARGE_BATCH)
+    workers = max((switch.workers for switch in switches), default=1)
+    return max(chunk, min(workers, size))
 
 
+@trace_scope()
 def map_samples(
     fn: Callable[..., T],
     shared: Any,
@@ -44,61 +85,58 @@ def map_samples(
     chunk_size: int | None,
     devices: Devices = None,
     fixed_size: bool = False,
+    real: Bool[Array | np.ndarray, " batch"] | None = None,
+    on_host: bool = False,
+    staged: bool = True,
 ) -> T:
-    """Computes `fn(shared, x, *rest)` for each sample.
+    """Computes `fn(shared, x, *rest)` for each sample, and stacks the results.
 
-    Each device, or each core, takes a chunk. The last is padded with NaN, which every oracle skips.
-    If every call will have this `fixed_size` of batch, a chunk is no larger than it needs to be.
+    Args:
+        fn: A function at the top level of one of our modules, since its trace is kept for good.
+        shared: What all samples have in common. It may hold user code.
+        xs: The inputs, with the batch on the leading axis.
+        *rest: More arguments with that axis.
+        chunk_size: The samples that one core or device takes at once, or `None` for the default.
+        devices: To share the samples between.
+        fixed_size: Whether every call will have a batch of this size. A chunk is then no larger
+            than it needs to be.
+        real: False for rows that are the caller's own padding. Host code skips them, and their
+            results mean nothing.
+        on_host: Whether to leave the results as NumPy arrays, which spares a copy of them.
+        staged: Whether to share the compiled solver with other programs, as `stages.py` describes.
+            Without that, the first call takes longer and later ones are a little quicker.
     """
-    size = batch_size(xs, "xs")
-    if chunk_size is not None and chunk_size < 1:
-        raise ValueError(f"`chunk_size` must be at least 1, but is {chunk_size}.")
-    # Under `jit` even arithmetic on a constant is traced, whatever the arguments are.
-    traced = trees.is_traced((shared, xs, rest, jnp.negative(0)))
-    mesh, fewest = as_mesh(devices), _prepare(shared, xs)
-    share = -(-size // count(mesh))
-    chunk = chunk_size or max(default_chunk_size(xs, shared), min(fewest, size))
-    if traced or fixed_size:
+    size, mesh = batch_size(xs, "xs"), as_mesh(devices)
+    batch = _Rows(xs, rest, np.ones(size, bool) if real is None else real)
+    is_traced = is_transforming((shared, batch))
+
+    share = math.ceil(size / count(mesh))
+    if chunk_size is not None:
+        check_count("chunk_size", chunk_size)
+    chunk = chunk_size or default_chunk_size(xs, shared)
+    if is_traced or fixed_size:
         chunk = min(chunk, share)
-    elif mesh and not chunk_size:
-        chunk = min(chunk, 1 << (share - 1).bit_length())
-    chunk *= count(mesh)
-    rows = np.arange(-(-size // chunk) * chunk, dtype=np.int32).reshape(-1, chunk)
-    if traced:
-        each = lambda rows: _map_chunk(fn, shared, _select((xs, rest), rows), mesh)
-        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], jax.lax.map(each, rows))
-    batch = jax.tree.map(jnp.asarray, (xs, rest))
-    arguments = lambda index: (fn, shared, _select(batch, rows[index]), mesh)
-    if mesh is None:
-        parts = map_calls(_map_chunk, arguments, len(rows))
-    else:
-        parts = [gather(_map_chunk(*arguments(index)), mesh) for index in range(len(rows))]
-    return jax.device_put(trees.take(trees.concatenate(parts), slice(size)))
+    elif mesh is not None and chunk_size is None:
+        chunk = min(chunk, 2 ** math.ceil(math.log2(share)))
+    width = chunk * count(mesh)
+    rows = np.arange(math.ceil(size / width) * width, dtype=np.int32).reshape(-1, width)
+
+    with explaining_scalar_samples(xs):
+        if is_traced:
+            return _map_traced(fn, shared, batch, rows, mesh)
+        results = _map_from_host(fn, shared, batch, rows, mesh, staged=staged)
+    return results if on_host else jax.device_put(results)
 
 
-def _prepare(shared: Any, xs: PyTree[Array]) -> int:
-    """Shows the batch to the oracles in `shared`, and gives the chunk that they ask for."""
-    prepares = lambda node: isinstance(node, eqx.Module) and hasattr(node, "prepare")
-    nodes = filter(prepares, jax.tree.leaves(shared, is_leaf=prepares))
-    return max((node.prepare(xs) for node in nodes), default=1)
-
-
-@jax.jit
-def _select(batch: tuple[PyTree, PyTree], rows: Int[ArrayLike, " chunk"]) -> tuple[PyTree, PyTree]:
-    size = batch_size(batch[0], "xs")
-    xs, rest = trees.take(batch, jnp.minimum(rows, size - 1))
-    return jax.vmap(trees.nan_unless)(jnp.less(rows, size), xs), rest
-
-
-@eqx.filter_jit
-def _map_chunk(
-    fn: Callable[..., T], shared: Any, chunk: tuple[PyTree, PyTree], mesh: Mesh | None
-) -> T:
+@contextlib.contextmanager
+def explaining_scalar_samples(xs: PyTree[Array]) -> Iterator[None]:
+    """Explains a failure on inputs with one axis, which are often one sample and not a batch."""
     try:
-        each = lambda shared, *rows: jax.vmap(lambda x, rest: fn(shared, x, *rest))(*rows)
-        return on_shards(each, mesh, shared, *chunk)
-    except (IndexError, TypeError, ValueError) as error:
-        if any(leaf.ndim > 1 for leaf in jax.tree.leaves(chunk[0])):
+        yield
+    except ArgumentError:
+        raise
+    except Exception as error:
+        if any(leaf.ndim > 1 for leaf in jax.tree.leaves(xs)):
             raise
         raise ValueError(
             "`xs` has one axis, which is the batch axis, so each sample is a scalar. For a single "
@@ -107,15 +145,113 @@ def _map_chunk(
         ) from error
 
 
-@jax.custom_batching.custom_vmap
-def finite_sample(x: PyTree[Array]) -> PyTree[Array]:
-    """x itself. Under `vmap`, one sample for the whole batch: a finite one if there is any."""
-    return x
+def _run_chunk(fn: Callable[..., T], shared: Any, chunk: _Rows, mesh: Mesh | None) -> T:
+    def run_sample(shared: Any, sample: _Rows) -> T:
+        result = fn(only_if(sample.real, shared), sample.xs, *sample.rest)
+        if not host_switches(shared):
+            return result
+        # Host code has skipped the padding, which would otherwise look like a failure.
+        return trees.where(sample.real, result, jax.tree.map(jnp.zeros_like, result))
+
+    def run_rows(shared: Any, rows: _Rows) -> T:
+        return jax.vmap(lambda sample: run_sample(shared, sample))(rows)
+
+    return on_shards(run_rows, mesh, shared, chunk)
 
 
-@finite_sample.def_vmap
-def _finite_sample_of_batch(size: int, batched: list[PyTree], xs: PyTree[Array]):
-    spread = lambda a, is_batched: a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
-    xs = jax.tree.map(spread, xs, batched[0])
-    x = finite_sample(trees.take(xs, jnp.argmax(jax.vmap(trees.all_finite)(xs))))
-    return x, jax.tree.map(lambda _: False, x)
+def _take_chunk(batch: _Rows, rows: Int[Array | np.ndarray, " width"]) -> _Rows:
+    """These rows of a batch. Those past its end become padding."""
+    inside = rows < len(batch.real)
+    chunk = trees.take(batch, rows.clip(max=len(batch.real) - 1))
+    return chunk._replace(real=chunk.real & inside)
+
+
+def _map_traced(
+    fn: Callable[..., T], shared: Any, batch: _Rows, rows: np.ndarray, mesh: Mesh | None
+) -> T:
+    """Inside the caller's own transformation, the loop over chunks is part of their program."""
+    batch, cache = jax.tree.map(jnp.asarray, batch), cache_for(shared)
+    results = jax.lax.map(
+        lambda rows: cache.call(_run_chunk, fn, shared, _take_chunk(batch, rows), mesh), rows
+    )
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(batch.real)], results)
+
+
+def _map_from_host(
+    fn: Callable[..., T],
+    shared: Any,
+    batch: _Rows,
+    rows: np.ndarray,
+    mesh: Mesh | None,
+    *,
+    staged: bool,
+) -> T:
+    """Keeps the batch and the results on the host, so that a device holds one chunk at a time."""
+    cache, device = cache_for(shared), home_device((shared, batch))
+    batch = jax.tree.map(_on_host, batch)
+    shared = unplaced(shared, keep=everywhere(mesh) if mesh else SingleDeviceSharding(device))
+    call = (_run_host_chunk, fn, shared, _take_chunk(batch, rows[0]), mesh)
+
+    if mesh is not None or is_debugging():
+        # One program lets JAX see no intermediate values, which hold infinities on purpose.
+        workers = 1
+
+        def run(chunk: _Rows) -> T:
+            return gather(cache.call(_run_host_chunk, fn, shared, chunk, mesh), mesh)
+
+    else:
+        with collector_paused():
+            traced = cache.trace(*call)
+            program = (compile_in_stages if staged else compile_whole)(traced.jaxpr, device)
+        workers = count_side_by_side(summarise(traced.jaxpr), program.working_bytes)
+        shared_arrays = place(separate_arrays(shared)[1], device)
+
+        def run(chunk: _Rows) -> T:
+            results = program(*shared_arrays, *place(jax.tree.leaves(chunk), device))
+            static, arrays = traced.out_tree.unflatten(map(np.asarray, results))
+            return static.fill(arrays)
+
+    results = _Results(len(batch.real))
+    run_each(lambda i: results.store(rows[i], run(_take_chunk(batch, rows[i]))), len(rows), workers)
+    return results.values
+
+
+class _Results:
+    """The results of a whole batch, into which each chunk's are written as they arrive."""
+
+    def __init__(self, size: int):
+        self.size = size
+        self.values: Any = None
+        self.lock = threading.Lock()
+
+    def store(self, rows: Int[np.ndarray, " width"], chunk: PyTree[np.ndarray]) -> None:
+        with self.lock:
+            if self.values is None:
+                self.values = jax.tree.map(self._allocate, chunk)
+        rows = rows[rows < self.size]
+        trees.put(self.values, rows, trees.take(chunk, slice(len(rows))))
+
+    def _allocate(self, like: np.ndarray) -> np.ndarray:
+        return np.empty((self.size, *like.shape[1:]), like.dtype)
+
+
+class _KeyData(eqx.Module):
+    """Random keys as plain integers, which NumPy can index."""
+
+    data: Any
+    kind: Any = eqx.field(static=True)
+
+
+def _on_host(leaf: Array) -> np.ndarray | _KeyData:
+    if trees.is_key(leaf):
+        return _KeyData(np.asarray(jax.random.key_data(leaf)), jax.random.key_impl(leaf))
+    return np.asarray(leaf)
+
+
+def _run_host_chunk(fn: Callable[..., T], shared: Any, chunk: _Rows, mesh: Mesh | None) -> T:
+    def restore(node: Any) -> Any:
+        is_key = isinstance(node, _KeyData)
+        return jax.random.wrap_key_data(node.data, impl=node.kind) if is_key else node
+
+    chunk = jax.tree.map(restore, chunk, is_leaf=lambda node: isinstance(node, _KeyData))
+    return _run_chunk(fn, shared, chunk, mesh)

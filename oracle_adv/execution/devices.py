@@ -7,11 +7,14 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jaxtyping import Array, PyTree
+
+from ..core import trees
 
 T = TypeVar("T")
 Devices = Sequence[Any] | Mesh | None
-AXIS = "samples"
+AXIS = "oracle_adv_samples"
 
 
 def as_mesh(devices: Devices) -> Mesh | None:
@@ -27,84 +30,153 @@ def as_mesh(devices: Devices) -> Mesh | None:
 
 
 def count(mesh: Mesh | None) -> int:
-    """The devices in a mesh."""
+    """The number of devices in a mesh."""
     return 1 if mesh is None else mesh.size
 
 
+def _is_placed(leaf: Any) -> bool:
+    """Whether this is an array that the user has put on particular devices."""
+    return isinstance(leaf, jax.Array) and not trees.is_traced(leaf) and leaf.committed
+
+
+def home_device(tree: PyTree) -> Any:
+    """Where to work without a mesh: on the first device that an array was put on, or JAX's own."""
+    for leaf in jax.tree.leaves(tree):
+        if _is_placed(leaf) and isinstance(leaf.sharding, SingleDeviceSharding):
+            return leaf.device
+    return jax.device_put(False).device
+
+
+def place(arrays: list[Array], device: Any) -> list[Array]:
+    """The arrays on one device. Those that are there already are not touched."""
+    return [
+        array
+        if isinstance(array, jax.Array) and array.device == device
+        else jax.device_put(array, device)
+        for array in arrays
+    ]
+
+
+def unplaced(tree: T, keep: Sharding | None = None) -> T:
+    """The tree with its arrays tied to no device, except for those with the sharding `keep`.
+
+    JAX refuses a program whose arguments are tied to different devices, or to another mesh.
+    """
+    return _release(tree, lambda sharding: sharding != keep)
+
+
+def off_other_meshes(tree: T) -> T:
+    """The tree with no array on a user's own mesh, whose axes would enter the types of a trace."""
+
+    def is_other_mesh(sharding: Sharding) -> bool:
+        return isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != (AXIS,)
+
+    return _release(tree, is_other_mesh)
+
+
+def _release(tree: T, is_unwanted: Callable[[Sharding], bool]) -> T:
+    def is_tied(leaf: Any) -> bool:
+        return _is_placed(leaf) and is_unwanted(leaf.sharding)
+
+    def release(leaf: Any) -> Any:
+        if not is_tied(leaf):
+            return leaf
+        if trees.is_key(leaf):
+            data = jax.device_put(np.asarray(jax.random.key_data(leaf)))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        return jax.device_put(np.asarray(leaf))
+
+    return jax.tree.map(release, tree) if any(map(is_tied, jax.tree.leaves(tree))) else tree
+
+
+def everywhere(mesh: Mesh) -> Sharding:
+    """The sharding that gives every device a whole copy."""
+    return NamedSharding(mesh, PartitionSpec())
+
+
 def on_shards(fn: Callable[..., T], mesh: Mesh | None, shared: Any, *batches: Any) -> T:
-    """`fn(shared, *rows)` of each device's own rows. The results stay where they were made."""
+    """Calls `fn(shared, *rows)` on each device's own rows. The results stay where they are made."""
     if mesh is None:
         return fn(shared, *batches)
-    return _spread(fn, mesh, shared, batches, lambda rows: rows, PartitionSpec(AXIS))
+    return _shard_map(fn, mesh, shared, batches, merge=_identity, out=PartitionSpec(AXIS))
 
 
 def sum_over_shards(
     fn: Callable[..., tuple[T, Any]], mesh: Mesh | None, shared: Any, *batches: Any
 ) -> tuple[T, Any]:
-    """The same for a function with two results: the first is summed, and the second joined."""
+    """`on_shards` for a function with two results: the first is summed, and the second joined."""
     if mesh is None:
         return fn(shared, *batches)
-    merge = lambda pair: (
-        jax.lax.psum(pair[0], AXIS),
-        jax.lax.all_gather(pair[1], AXIS, tiled=True),
-    )
-    return _spread(fn, mesh, shared, batches, merge, PartitionSpec())
+
+    def merge(results: tuple[T, Any]) -> tuple[T, Any]:
+        summand, rows = results
+        return jax.lax.psum(summand, AXIS), jax.lax.all_gather(rows, AXIS, tiled=True)
+
+    return _shard_map(fn, mesh, shared, batches, merge=merge, out=PartitionSpec())
 
 
-def _spread(
-    fn: Callable, mesh: Mesh, shared: Any, batches: tuple, merge: Callable, out: PartitionSpec
+def _shard_map(
+    fn: Callable, mesh: Mesh, shared: Any, batches: tuple, *, merge: Callable, out: PartitionSpec
 ) -> Any:
-    arrays, rest = eqx.partition(shared, eqx.is_array)
-    plain = lambda a, parts=1: jax.ShapeDtypeStruct(
-        (len(a) // parts, *a.shape[1:]) if a.ndim else (),
-        a.dtype,
-        weak_type=jax.typeof(a).weak_type,
-    )
+    shared_arrays, shared_rest = eqx.partition(shared, eqx.is_array)
+
+    def one_shard(batch: Array) -> jax.ShapeDtypeStruct:
+        like = trees.like(batch)
+        return like.update(shape=(len(batch) // mesh.size, *like.shape[1:]))
+
+    def call(arrays: Any, rows: tuple) -> Any:
+        return fn(eqx.combine(arrays, shared_rest), *rows)
+
     # It is traced as for one device. Inside `shard_map`, Diffrax's checkpoints refuse their own
     # arguments, whose types have come to name the mesh.
-    trace = jax.make_jaxpr(lambda a, rows: fn(eqx.combine(a, rest), *rows), return_shape=True)
-    program, like = trace(
-        jax.tree.map(plain, arrays), jax.tree.map(lambda a: plain(a, mesh.size), batches)
+    program, shapes = jax.make_jaxpr(call, return_shape=True)(
+        jax.tree.map(trees.like, shared_arrays), jax.tree.map(one_shard, batches)
     )
 
-    def shard(*args: Any) -> Any:
+    def run_shard(*args: Any) -> Any:
         results = jaxpr_as_fun(program)(*jax.tree.leaves(args))
-        return merge(jax.tree.structure(like).unflatten(results))
+        return merge(jax.tree.structure(shapes).unflatten(results))
 
-    specs = {"in_specs": (PartitionSpec(), PartitionSpec(AXIS)), "out_specs": out}
-    return jax.shard_map(shard, mesh=mesh, check_vma=False, **specs)(arrays, batches)
+    sharded = jax.shard_map(
+        run_shard,
+        mesh=mesh,
+        in_specs=(PartitionSpec(), PartitionSpec(AXIS)),
+        out_specs=out,
+        check_vma=False,
+    )
+    return sharded(shared_arrays, batches)
 
 
 def replicate(tree: T, mesh: Mesh | None) -> T:
     """The tree with a copy of each array on every device."""
     if mesh is None:
         return tree
-    arrays, rest = eqx.partition(tree, eqx.is_array)
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    return eqx.combine(jax.jit(_identity, out_shardings=everywhere)(arrays), rest)
+    arrays, rest = eqx.partition(unplaced(tree), eqx.is_array)
+    return eqx.combine(_copy_everywhere(arrays, mesh), rest)
+
+
+def _copy_everywhere(arrays: T, mesh: Mesh) -> T:
+    return jax.jit(_identity, out_shardings=everywhere(mesh))(arrays)
 
 
 def _identity(tree: T) -> T:
     return tree
 
 
-def gather(tree: T, mesh: Mesh) -> T:
+def gather(tree: T, mesh: Mesh | None) -> T:
     """Sharded results as NumPy arrays, in every process.
 
     Devices never wait for each other in a program that solves. XLA ends the process if CPU devices
     reach an exchange more than 40 s apart, as uneven solves may.
     """
-    if mesh.is_multi_process:
-        tree = replicate(jax.block_until_ready(tree), mesh)
+    if mesh is not None and mesh.is_multi_process:
+        tree = _copy_everywhere(jax.block_until_ready(tree), mesh)
     return jax.device_get(tree)
 
 
 def local(tree: T, mesh: Mesh | None) -> T:
     """The inverse of `replicate`: arrays that are tied to no device."""
-    if mesh is None:
-        return tree
-    arrays, rest = eqx.partition(tree, lambda leaf: isinstance(leaf, jax.Array))
-    return eqx.combine(jax.device_put(jax.device_get(arrays)), rest)
+    return tree if mesh is None else unplaced(tree)
 
 
 def agree(value: float, mesh: Mesh | None) -> float:
@@ -113,8 +185,9 @@ def agree(value: float, mesh: Mesh | None) -> float:
         return value
     from jax.experimental import multihost_utils
 
-    digits = multihost_utils.broadcast_one_to_all(np.array([value], np.float64).view(np.int32))
-    return float(np.array(digits).view(np.float64)[0])
+    # The value travels as two integers, since JAX would round a float64 to float32.
+    halves = multihost_utils.broadcast_one_to_all(np.array([value], np.float64).view(np.int32))
+    return float(np.array(halves).view(np.float64)[0])
 
 
 def writes(mesh: Mesh | None) -> bool:

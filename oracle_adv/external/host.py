@@ -1,12 +1,8 @@
 """Running a user's NumPy functions for JAX: in batches, in parallel, and with failures kept."""
 
-import collections
-import hashlib
-import inspect
-import logging
-import math
+import dataclasses
+import enum
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -16,13 +12,16 @@ import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
 from ..core import trees
+from ..core.batches import finite_rows
 from ..core.status import Status
-
-_LOG = logging.getLogger("oracle_adv")
-_MOST_LOGGED = 5  # Failures that are logged for each batch that a driver is given.
+from .failures import FailureLog, describe_error, input_digest
 
 Batch = PyTree[np.ndarray]
 Rows = Int[np.ndarray, " rows"]
+Mask = Bool[np.ndarray, " batch"]
+Statuses = Int[np.ndarray, " batch"]
+
+_MOST_TRIED = 8  # Samples that are tried in order to learn the shape of the output.
 
 
 class Functions(NamedTuple):
@@ -34,122 +33,190 @@ class Functions(NamedTuple):
     jvp: Callable | None
 
 
-class Host:
-    """The mutable side of an `ExternalOracle`. Its methods take and give flat batches."""
+class Request(enum.Enum):
+    """What JAX can ask of the host. `RECORD` is a solve whose state the derivatives will need."""
 
-    # With no `__dict__`, what changes here stays out of `snapshot` and the compilation cache.
-    __slots__ = (
-        *("batched", "digests", "dtype", "errors", "functions", "known", "lock", "logged"),
-        *("outputs", "probed", "states", "timeout", "workers"),
-    )
+    SOLVE = "solve"
+    RECORD = "record"
+    VJP = "vjp"
+    JVP = "jvp"
+
+
+class _Solved(NamedTuple):
+    output: Batch
+    state: Any
+
+
+@dataclasses.dataclass
+class _Recording:
+    """The states of one batch by the digests of their inputs, and whether any has been used."""
+
+    states: dict[bytes, Any] = dataclasses.field(default_factory=dict)
+    is_used: bool = False
+
+
+class _Recordings:
+    """The states of the latest batches. They may be large, so each device keeps only one batch."""
+
+    def __init__(self):
+        self._batches: list[_Recording] = []
+
+    def start(self) -> _Recording:
+        """Makes room for a new batch, at the cost of one that was differentiated if possible."""
+        if len(self._batches) >= jax.local_device_count():
+            used = [index for index, batch in enumerate(self._batches) if batch.is_used]
+            del self._batches[used[0] if used else 0]
+        self._batches.append(_Recording())
+        return self._batches[-1]
+
+    def find(self, key: bytes) -> _Recording | None:
+        """The latest batch that has the state of this input."""
+        return next((batch for batch in reversed(self._batches) if key in batch.states), None)
+
+
+class Host:
+    """The mutable side of an `ExternalOracle`, which works on NumPy batches."""
 
     def __init__(
-        self, functions: Functions, batched: bool, dtype: Any, timeout: float | None, workers: int
+        self,
+        functions: Functions,
+        *,
+        batched: bool,
+        dtype: np.dtype | None,
+        timeout: float | None,
+        workers: int,
     ):
-        self.functions, self.batched, self.dtype = functions, batched, dtype
-        self.timeout, self.workers = timeout, workers
-        self.lock = threading.RLock()  # XLA may make two calls at once.
-        self.outputs: dict[str, PyTree] = {}  # By the shapes of the input.
-        self.probed: dict[bytes, Any] = {}  # The solve that found them, so that it is not lost.
-        self.states: dict[bytes, Any] = {}
-        self.errors: collections.deque[tuple[bytes, str]] = collections.deque(maxlen=1024)
-        self.known: Batch = None  # The driver's batch, to name a failing sample.
-        self.digests: set[bytes] = set()  # Of its samples.
-        self.logged = 0
+        self.functions = functions
+        self.batched = batched
+        self.dtype = dtype
+        self.timeout = timeout
+        self.workers = workers
+        self.failures = FailureLog()
+        self._lock = threading.RLock()  # XLA may make two calls at once.
+        self._outputs: dict[str, PyTree] = {}  # One output for each shape of input.
+        self._solved_ahead: dict[bytes, _Solved] = {}  # By `find_output`.
+        self._batches_since = 0  # That solve serves only the next batch of each device.
+        self._recordings = _Recordings()
 
-    def prepare(self, xs: Batch, find_output: bool) -> None:
-        """Notes a driver's batch, and solves the first sample that works to learn the output."""
-        # A driver hands on parts of its batch, whose samples keep the numbers of the whole.
-        first, size = trees.take(xs, 0), len(jax.tree.leaves(xs)[0])
-        if _digest(first) not in self.digests or size > len(jax.tree.leaves(self.known)[0]):
-            self.known, self.logged = xs, 0
-            self.digests = set(map(_digest, zip(*jax.tree.leaves(xs), strict=True)))
-        shapes = str(trees.shapes(first))
-        if not find_output or shapes in self.outputs:
+    def known_output(self, x: PyTree) -> PyTree | None:
+        """Arrays that are shaped like the output for x, if one has been seen."""
+        return self._outputs.get(str(trees.shapes(x)))
+
+    def note_output(self, x: PyTree, output: PyTree) -> None:
+        """Remembers the shape of the output for inputs shaped like x."""
+        self._outputs[str(trees.shapes(x))] = output
+
+    def find_output(self, xs: Batch) -> None:
+        """Learns the shape of the output, by solving the first sample that works."""
+        if self.known_output(trees.take(xs, 0)) is not None:
             return
-        causes = []
-        for row in np.flatnonzero(_finite(xs))[:8]:
+        errors = {}
+        for row in np.flatnonzero(finite_rows(xs))[:_MOST_TRIED]:
             x = trees.take(xs, [row])
             try:
-                y, state = self._solve(x, record=True)
+                solved = self._solve(x, record=True)
             except Exception as error:
-                causes.append((row, error))
-            else:
-                self.probed = {_digest(x): (y, state)}
-                self.outputs[shapes] = jax.tree.map(lambda a: np.empty(a.shape[1:], bool), y)
-                return
-        if causes:
-            row, error = causes[0]
+                errors[row] = error
+                continue
+            self._solved_ahead = {input_digest(x): solved}
+            self._batches_since = 0
+            self.note_output(trees.take(x, 0), trees.take(solved.output, 0))
+            return
+        if errors:
+            row = min(errors)
             raise RuntimeError(
-                f"The solver failed on all {len(causes)} samples that were tried, so the shape of "
-                f"its output is unknown. On sample {row} it raised {_describe(error)}"
-            ) from error
+                f"The solver failed on all {len(errors)} samples that were tried, so the shape of "
+                f"its output is unknown. On sample {row} it raised {describe_error(errors[row])}"
+            ) from errors[row]
 
-    def solve(self, like: PyTree, record: bool, xs: Batch) -> tuple[Batch, np.ndarray]:
-        """The outputs and their statuses. With `record`, states are kept for the derivatives."""
+    def answer(
+        self, request: Request, wanted: Mask, xs: Batch, *more: Batch, like: PyTree
+    ) -> tuple[Batch, Statuses]:
+        """The results for a batch, each shaped like `like`, and their statuses.
+
+        Rows that are not wanted, or not finite, never reach the user's functions. For a derivative,
+        `more` is the mask of the rows whose solve succeeded, and then the vectors.
+        """
+        with self._lock:
+            if request in (Request.VJP, Request.JVP):
+                return self._differentiate(request, wanted, xs, *more, like=like)
+            return self._solve_batch(wanted, xs, like, record=request is Request.RECORD)
+
+    def _solve_batch(
+        self, wanted: Mask, xs: Batch, like: PyTree, *, record: bool
+    ) -> tuple[Batch, Statuses]:
+        keeps_states = record and self.functions.record is not None
+        recording = self._recordings.start() if keeps_states else _Recording()
 
         def job(rows: Rows) -> Batch:
             x = trees.take(xs, rows)
-            key = _digest(x) if self.probed or (record and self.functions.record) else b""
-            y, state = self.probed.pop(key, None) or self._solve(x, record)
-            if record and self.functions.record:
-                self.states[key] = state
-            return y
+            key = input_digest(x) if keeps_states or self._solved_ahead else b""
+            solved = self._solved_ahead.pop(key, None) or self._solve(x, record=record)
+            if keeps_states:
+                recording.states[key] = solved.state
+            return solved.output
 
-        with self.lock:
-            if record:
-                self.states = {}
-            result = self._each("forward", job, xs, _finite(xs), like)
-            self.probed = {}
-        return result
+        results = self._run_rows("forward", job, xs, wanted & finite_rows(xs), like)
+        self._batches_since += 1
+        if self._batches_since >= jax.local_device_count():
+            self._solved_ahead = {}
+        return results
 
-    def derive(self, name: str, like: PyTree, xs: Batch, vs: Batch) -> tuple[Batch, np.ndarray]:
-        """The `vjp` or the `jvp` of each sample, and their statuses."""
-        wanted, states = _finite(vs) & _finite(xs), {}
-        # A batch is differentiated as it was solved, so that its state still fits.
-        whole = self.batched and self.functions.record is not None and wanted.any()
-        vs = jax.tree.map(np.nan_to_num, vs)
+    def _differentiate(
+        self,
+        request: Request,
+        wanted: Mask,
+        xs: Batch,
+        solved: Mask,
+        vectors: Batch,
+        *,
+        like: PyTree,
+    ) -> tuple[Batch, Statuses]:
+        derivative: Any = self.functions.vjp if request is Request.VJP else self.functions.jvp
+        valid = wanted & solved & finite_rows(vectors)
+        vectors = jax.tree.map(np.nan_to_num, vectors)
+        solved_again = {}
+
+        def state_of(x: Batch) -> Any:
+            key = input_digest(x)
+            recording = self._recordings.find(key)
+            if recording is None:
+                solved_again[key] = self._solve(x, record=True).state
+                return solved_again[key]
+            recording.is_used = True
+            return recording.states[key]
 
         def job(rows: Rows) -> Batch:
-            x, state = trees.take(xs, rows), ()
-            if self.functions.record:
-                key = _digest(x)
-                states[key] = self.states[key] if key in self.states else self._solve(x, True)[1]
-                state = (states[key],)
-            arguments = (*self._outward((x, trees.take(vs, rows))), *state)
-            return self._inward(self._timed(getattr(self.functions, name), *arguments))
+            x = trees.take(xs, rows)
+            arguments = list(self._outward((x, trees.take(vectors, rows))))
+            if self.functions.record is not None:
+                arguments.append(state_of(x))
+            return self._inward(self._timed(derivative, *arguments))
 
-        with self.lock:
-            values, status = self._each(name, job, xs, _finite(xs) if whole else wanted, like)
-            self.states = states or self.states
-        return values, np.where(wanted & (status == 0), 0, Status.GRADIENT_FAILED).astype(np.int32)
+        # A batched state fits only the rows that were solved together, so they stay together.
+        stay_together = self.batched and self.functions.record is not None and valid.any()
+        rows = solved if stay_together else valid
+        values, status = self._run_rows(request.value, job, xs, rows, like)
+        if solved_again:
+            self._recordings.start().states.update(solved_again)
+        succeeded = valid & (status == Status.OK)
+        return values, np.where(succeeded, Status.OK, Status.GRADIENT_FAILED).astype(np.int32)
 
-    def last_error(self, x: PyTree) -> str:
-        """What went wrong at this input, or else at the latest that failed."""
-        key = _digest(x)
-        own = [message for digest, message in self.errors if digest == key]
-        if own or not self.errors:
-            return own[-1] if own else ""
-        return f"At its last failure: {self.errors[-1][1]}"
-
-    def _each(
-        self, name: str, job: Callable[[Rows], Batch], xs: Batch, active: np.ndarray, like: PyTree
-    ) -> tuple[Batch, np.ndarray]:
-        values = jax.tree.map(lambda s: np.full((len(active), *s.shape), np.nan, s.dtype), like)
+    def _run_rows(
+        self, name: str, job: Callable[[Rows], Batch], xs: Batch, active: Mask, like: PyTree
+    ) -> tuple[Batch, Statuses]:
+        """Runs a job on the active rows, in groups. An error fails only the rows that cause it."""
+        values = jax.tree.map(lambda y: np.full((len(active), *y.shape), np.nan, y.dtype), like)
         status = np.where(active, Status.FAILED, Status.INVALID_INPUT).astype(np.int32)
 
         def run(rows: Rows) -> None:
             try:
                 result = job(rows)
-                expected = jax.tree.map(lambda s: (len(rows), *s.shape), like)
-                if trees.shapes(result) != expected:
-                    got, needed = trees.shapes(result), expected
-                    if not self.batched:
-                        got, needed = trees.shapes(trees.take(result, 0)), trees.shapes(like)
-                    raise ValueError(f"The result has shape {got}, but must have {needed}.")
+                self._check_shapes(result, len(rows), like)
             except Exception as error:
                 if len(rows) == 1:
-                    return self._report(name, trees.take(xs, rows[0]), error)
+                    self.failures.report(name, trees.take(xs, rows[0]), error)
+                    return
                 for single in rows[:, None]:  # Find the samples that are to blame.
                     run(single)
             else:
@@ -160,33 +227,48 @@ class Host:
         count = min(self.workers, len(rows)) if self.batched else len(rows)
         groups = np.array_split(rows, count) if count else []
         if self.workers == 1:
-            list(map(run, groups))
+            for group in groups:
+                run(group)
         else:
             with ThreadPoolExecutor(self.workers) as pool:
                 list(pool.map(run, groups))
         return values, status
 
-    def _solve(self, x: Batch, record: bool) -> tuple[Batch, Any]:
-        if record and self.functions.record:
-            y, state = self._timed(self.functions.record, self._outward(x))
-            return self._inward(y), state
-        return self._inward(self._timed(self.functions.forward, self._outward(x))), None
+    def _check_shapes(self, result: Batch, count: int, like: PyTree) -> None:
+        found, expected = trees.shapes(result), jax.tree.map(lambda y: (count, *y.shape), like)
+        if found == expected:
+            return
+        if not self.batched:  # The user's function knows nothing of a batch axis.
+            found, expected = trees.shapes(trees.take(result, 0)), trees.shapes(like)
+        raise ValueError(f"The result has shape {found}, but must have {expected}.")
+
+    def _solve(self, x: Batch, *, record: bool) -> _Solved:
+        if record and self.functions.record is not None:
+            output, state = self._timed(self.functions.record, self._outward(x))
+        else:
+            output, state = self._timed(self.functions.forward, self._outward(x)), None
+        return _Solved(self._inward(output), state)
 
     def _outward(self, batch: Batch) -> PyTree:
         """The user's own copy, which they may overwrite."""
         return jax.tree.map(lambda a: np.array(a if self.batched else a[0], self.dtype), batch)
 
     def _inward(self, result: Any) -> Batch:
+        """What a user's function returned, as a batch of arrays."""
+
+        def is_leaf(node: Any) -> bool:
+            return node is None or (isinstance(node, list) and all(map(np.isscalar, node)))
+
         def convert(leaf: Any) -> np.ndarray:
             array = np.array(leaf)
             if array.dtype.kind not in "fiu":
                 raise TypeError(f"The result must hold real numbers, but is {leaf!r:.80}.")
             return array if self.batched else array[None]
 
-        numbers = lambda node: isinstance(node, list) and all(map(np.isscalar, node))
-        return jax.tree.map(convert, result, is_leaf=lambda node: node is None or numbers(node))
+        return jax.tree.map(convert, result, is_leaf=is_leaf)
 
     def _timed(self, function: Callable, *args: Any) -> Any:
+        """Calls a user's function, and raises if it passes the timeout or tries to exit."""
         future: Future = Future()
 
         def run() -> None:
@@ -204,51 +286,3 @@ class Host:
             if not wait([future], self.timeout).done:
                 raise TimeoutError(f"It ran for more than `timeout={self.timeout}` seconds.")
         return future.result()
-
-    def _report(self, name: str, x: PyTree, error: Exception) -> None:
-        message = f"`{name}` failed with {_describe(error)}"
-        self.errors.append((_digest(x), message))
-        self.logged += 1
-        if self.logged <= _MOST_LOGGED:
-            more = " Further failures are not logged." * (self.logged == _MOST_LOGGED)
-            _LOG.warning("%s%s%s", self._locate(x), message, more)
-
-    def _distances(self, x: PyTree) -> np.ndarray:
-        """From one input to each sample of the driver's batch, if that has its shape."""
-        if self.known is None or trees.shapes(trees.take(self.known, 0)) != trees.shapes(x):
-            return np.empty(0)
-        gaps = jax.tree.map(lambda all_, a: _rows(np.abs(all_ - a)).sum(axis=1), self.known, x)
-        return np.nan_to_num(np.sum(jax.tree.leaves(gaps), axis=0), nan=np.inf)
-
-    def _locate(self, x: PyTree) -> str:
-        if not (distances := self._distances(x)).size:
-            return ""
-        row = distances.argmin()
-        return f"At an input closest to sample {row}: " if distances[row] else f"At sample {row}: "
-
-
-def calls_host(tree: PyTree) -> bool:
-    """Whether a model or an oracle has a part that runs outside JAX."""
-    return any(isinstance(leaf, Host) for leaf in jax.tree.leaves(tree))
-
-
-def _rows(array: np.ndarray) -> np.ndarray:
-    return array.reshape(len(array), math.prod(array.shape[1:]))
-
-
-def _finite(batch: Batch) -> Bool[np.ndarray, " batch"]:
-    rows = [np.isfinite(_rows(leaf)).all(axis=1) for leaf in jax.tree.leaves(batch)]
-    return np.all(rows, axis=0)
-
-
-def _digest(x: PyTree) -> bytes:
-    return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(x))).digest()
-
-
-def _describe(error: Exception) -> str:
-    printed = getattr(error, "stderr", None) or ""  # Of a program that `subprocess.run` started.
-    printed = printed.decode(errors="replace") if isinstance(printed, bytes) else printed
-    ours = (__file__, inspect.getfile(Future))
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename not in ours]
-    where = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{where} {printed[-500:]}".strip()

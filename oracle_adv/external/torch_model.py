@@ -1,9 +1,8 @@
 """A PyTorch module as a JAX callable."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,7 +10,10 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..core import trees
+from ..core.errors import Argument, ArgumentError
 from ..core.extras import require_extra
+from ..core.frameworks import is_torch
+from ..oracles.protocol import AbstractOracle, prepare
 from .host import Functions
 from .oracle import ExternalOracle
 
@@ -43,32 +45,44 @@ class TorchModel(eqx.Module):
 
 
 class _Bridge(ExternalOracle):
+    """The module as a batched solver, whose recorded state is its autograd graph."""
+
     def __init__(self, runner: "_Runner"):
         super().__init__(runner.forward, batched=True)
         self.host.functions = Functions(runner.forward, runner.record, runner.vjp, runner.jvp)
 
-    def prepare(self, xs: PyTree[Array]) -> int:
-        return 1
-
     def output_like(self, x: PyTree[Array]) -> PyTree:
-        """Unlike a solver, a model can be asked for any input: its errors then surface here."""
-        shapes = str(trees.shapes(x))
-        if shapes not in self.host.outputs:
-            ones = jax.tree.map(lambda a: np.ones((1, *a.shape), a.dtype), x)
-            try:
-                output = self.host.functions.forward(ones)
-            except RuntimeError as error:
-                raise RuntimeError(
-                    f"The PyTorch module failed on a batch of shape {trees.shapes(ones)}: {error}. "
-                    "If it needs a channel axis, pass `add_channel=True`."
-                ) from error
-            if any(np.shape(leaf)[:1] != (1,) for leaf in jax.tree.leaves(output)):
-                raise ValueError(
-                    f"For a batch of one the module returns shape {trees.shapes(output)}, which "
-                    "has lost the batch axis. Look for a `squeeze()` with no `dim`."
-                )
-            self.host.outputs[shapes] = trees.take(output, 0)
-        return self.host.outputs[shapes]
+        """Unlike a solver, a model can be asked for any input. Its errors then surface here."""
+        if self.host.known_output(x) is None:
+            self.host.note_output(x, trees.take(self._output_for_ones(x), 0))
+        return self.host.known_output(x)
+
+    def _output_for_ones(self, x: PyTree[Array]) -> PyTree[np.ndarray]:
+        ones = jax.tree.map(lambda leaf: np.ones((1, *leaf.shape), leaf.dtype), x)
+        try:
+            output = self.host.functions.forward(ones)
+        except RuntimeError as error:
+            raise _ModuleError(
+                f"The PyTorch module failed on a batch of shape {trees.shapes(ones)}: {error}. ",
+                "If it needs a channel axis, pass ",
+                Argument("add_channel", True),
+                ".",
+            ) from error
+        if any(np.shape(leaf)[:1] != (1,) for leaf in jax.tree.leaves(output)):
+            raise ValueError(
+                f"For a batch of one the module returns shape {trees.shapes(output)}, which has "
+                "lost the batch axis. Look for a `squeeze()` with no `dim`."
+            )
+        return output
+
+
+@prepare.register
+def _prepare_bridge(bridge: _Bridge, xs: PyTree[Array]) -> AbstractOracle:
+    return bridge
+
+
+class _ModuleError(ArgumentError, RuntimeError):
+    """The module raised on an input of the samples' shape."""
 
 
 class _Runner:
@@ -82,58 +96,83 @@ class _Runner:
         with self.torch.no_grad():
             return _to_numpy(self._run(self._tensors(x)))
 
-    def record(self, x: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+    def record(self, x: PyTree) -> tuple[PyTree, "_Graph"]:
         with self.torch.inference_mode(False), self.torch.enable_grad():
-            inputs = jax.tree.map(lambda a: a.requires_grad_(), self._tensors(x))
+            inputs = jax.tree.map(lambda tensor: tensor.requires_grad_(), self._tensors(x))
             outputs = self._run(inputs)
-        return _to_numpy(outputs), (inputs, outputs)
+        return _to_numpy(outputs), _Graph(inputs, outputs)
 
-    def vjp(self, _: PyTree, w: PyTree, state: tuple[PyTree, PyTree]) -> PyTree:
-        inputs, outputs = state
-        return _to_numpy(self._pull(outputs, inputs, self._like(w, outputs)))
+    def vjp(self, _: PyTree, w: PyTree, graph: "_Graph") -> PyTree:
+        return _to_numpy(self._pull_back(graph, self._like(w, graph.outputs)))
 
-    def jvp(self, _: PyTree, v: PyTree, state: tuple[PyTree, PyTree]) -> PyTree:
+    def jvp(self, _: PyTree, v: PyTree, graph: "_Graph") -> PyTree:
         """The VJP of the VJP, which more of PyTorch's operations support than forward mode."""
-        inputs, outputs = state
         with self.torch.inference_mode(False), self.torch.enable_grad():
-            w = jax.tree.map(lambda a: self.torch.zeros_like(a, requires_grad=True), outputs)
-            gradient = self._pull(outputs, inputs, w, create_graph=True)
-        return _to_numpy(self._pull(gradient, w, self._like(v, gradient)))
+            w = jax.tree.map(lambda y: self.torch.zeros_like(y, requires_grad=True), graph.outputs)
+            gradient = self._pull_back(graph, w, create_graph=True)
+        transposed = _Graph(inputs=w, outputs=gradient)
+        return _to_numpy(self._pull_back(transposed, self._like(v, gradient)))
 
-    def _pull(self, outputs: PyTree, inputs: PyTree, w: PyTree, **options: bool) -> PyTree:
-        pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(w), strict=True)
-        if not (pairs := [(y, weight) for y, weight in pairs if y.requires_grad]):
-            return jax.tree.map(self.torch.zeros_like, inputs)
-        (ys, weights), (leaves, structure) = zip(*pairs, strict=True), jax.tree.flatten(inputs)
-        grad = functools.partial(self.torch.autograd.grad, retain_graph=True, **options)
-        return structure.unflatten(grad(ys, leaves, weights, materialize_grads=True))
+    def _pull_back(self, graph: "_Graph", w: PyTree, *, create_graph: bool = False) -> PyTree:
+        pairs = zip(jax.tree.leaves(graph.outputs), jax.tree.leaves(w), strict=True)
+        differentiable = [(output, weight) for output, weight in pairs if output.requires_grad]
+        if not differentiable:
+            return jax.tree.map(self.torch.zeros_like, graph.inputs)
+        outputs, weights = zip(*differentiable, strict=True)
+        inputs, structure = jax.tree.flatten(graph.inputs)
+        gradients = self.torch.autograd.grad(
+            outputs,
+            inputs,
+            weights,
+            retain_graph=True,
+            create_graph=create_graph,
+            materialize_grads=True,
+        )
+        return structure.unflatten(gradients)
 
     def _like(self, arrays: PyTree, tensors: PyTree) -> PyTree:
         return jax.tree.map(lambda a, like: self.torch.from_numpy(a).to(like), arrays, tensors)
 
     def _tensors(self, x: PyTree) -> PyTree:
-        weights = getattr(self.module, "parameters", tuple)()
-        like = next((weight for weight in weights if weight.is_floating_point()), None)
+        """A batch as tensors, on the device and in the dtype of the module's weights."""
         tensors = jax.tree.map(self.torch.from_numpy, x)
-        return tensors if like is None else jax.tree.map(lambda a: a.to(like), tensors)
+        weights = self.module.parameters() if is_torch(self.module) else ()
+        like = next((weight for weight in weights if weight.is_floating_point()), None)
+        return tensors if like is None else jax.tree.map(lambda tensor: tensor.to(like), tensors)
 
     def _run(self, inputs: PyTree) -> PyTree:
-        # A copy, because a module may work in place.
-        inputs = jax.tree.map(lambda a: (a[:, None] if self.add_channel else a).clone(), inputs)
+        def module_input(tensor: Any) -> Any:
+            # It is a copy, because a module may work in place.
+            return (tensor[:, None] if self.add_channel else tensor).clone()
+
+        def own_output(tensor: Any) -> Any:
+            return tensor.squeeze(1) if self.add_channel and tensor.ndim > 1 else tensor
+
         with _evaluating(self.module):
-            outputs = self.module(inputs)
-        drop = lambda a: a.squeeze(1) if self.add_channel and a.ndim > 1 else a
-        return jax.tree.map(drop, outputs)
+            outputs = self.module(jax.tree.map(module_input, inputs))
+        return jax.tree.map(own_output, outputs)
+
+
+class _Graph(NamedTuple):
+    """The tensors at the two ends of an autograd graph."""
+
+    inputs: PyTree
+    outputs: PyTree
 
 
 def _to_numpy(tensors: PyTree) -> PyTree:
-    wide = lambda a: a.float() if a.element_size() < 4 else a  # NumPy has no bfloat16.
-    return jax.tree.map(lambda a: wide(a).numpy(force=True), tensors)
+    def convert(tensor: Any) -> np.ndarray:
+        is_half = tensor.element_size() < 4  # NumPy has no bfloat16.
+        return (tensor.float() if is_half else tensor).numpy(force=True)
+
+    return jax.tree.map(convert, tensors)
 
 
 @contextlib.contextmanager
 def _evaluating(module: Any) -> Iterator[None]:
-    training = [part for part in getattr(module, "modules", tuple)() if part.training]
+    """Puts a module in evaluation mode, and afterwards gives each part its own mode back."""
+    parts = module.modules() if is_torch(module) else ()
+    training = [part for part in parts if part.training]
     for part in training:
         part.training = False
     try:

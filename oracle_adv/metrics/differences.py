@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.norms import nonzero, norm, normalise
+from ..execution.loops import map_in_turn
 
 Inputs = Float[Array, " inputs"]
 Outputs = Float[Array, " outputs"]
@@ -123,7 +124,7 @@ class Differences:
     ) -> Float[Array, "2 outputs"]:
         """The outputs a step ahead along v, and a step behind."""
         distances = jnp.stack([step, -step])
-        return jax.lax.map(lambda distance: self._fn(distance * v, active), distances)
+        return map_in_turn(lambda distance: self._fn(distance * v, active), distances)
 
     def _guess_step(self, v: Inputs) -> Scalar:
         """The longest step along v that suits every leaf of the input."""

@@ -10,9 +10,11 @@ from ..core.measures import relative_error
 from ..core.status import PerSample, Solution
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
-from ..oracles.error_operator import ErrorOperator, Evaluation
+from ..execution.tracing import trace_scope
+from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
+from ..oracles.tasks import NoSolve
 
 
 class GeneralisationError(PerSample):
@@ -39,6 +41,7 @@ class GeneralisationError(PerSample):
     status: Int[Array, " batch"]
 
 
+@trace_scope()
 def generalisation_error(
     model: Callable,
     oracle: AbstractOracle,
@@ -64,11 +67,14 @@ def generalisation_error(
     """
     error = ErrorOperator(model, oracle, output_scale)
     if isinstance(xs, Labelled):
+        error = prepare_operator(error.using(NoSolve()), xs.model_inputs)
         targets = Solution(xs.labels, xs.status)
         return map_samples(
             _at_pair, error, xs.model_inputs, targets, chunk_size=chunk_size, devices=devices
         )
-    return map_samples(_at_input, error, as_batch(xs, "xs"), chunk_size=chunk_size, devices=devices)
+    xs = as_batch(xs, "xs")
+    error = prepare_operator(error, xs)
+    return map_samples(_at_input, error, xs, chunk_size=chunk_size, devices=devices)
 
 
 def _at_input(error: ErrorOperator, x: PyTree[Array]) -> GeneralisationError:

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..attacks.gradients import GradientKind
-from ..attacks.skipping import skip_unless
 from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.matrices import product
 from ..core.norms import nonzero, norm
 from ..core.status import Status, first_failure, require
-from ..oracles.error_operator import ErrorOperator, Evaluation, scaled
+from ..execution.loops import map_in_turn
+from ..execution.switches import only_if
+from ..oracles import tasks
+from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator, scaled
 from ..oracles.protocol import AbstractOracle
 from .cosines import smoothest_directions
 from .differences import Differences, irregular_pattern
@@ -79,7 +81,12 @@ class Differentiated(eqx.Module):
         # `ErrorOperator` refuses a model of `None`, which only the solver's Jacobian allows.
         used_model: Any = _no_model if part == Part.SOLVER else model
         error = ErrorOperator(used_model, oracle, output_scale)
-        self.error = error.using(oracle.inputs_only()) if part == Part.MODEL else error
+        self.error = error.using(tasks.inputs_only(oracle)) if part == Part.MODEL else error
+
+    def prepared(self, xs: PyTree[Array], *, forward: bool) -> "Differentiated":
+        """The map, ready for this batch. `forward` says whether products with J will be needed."""
+        needs_jvp = forward or not self.error.has_vjp
+        return trees.replace(self, error=prepare_operator(self.error, xs, needs_jvp=needs_jvp))
 
     def output(self, evaluation: Evaluation) -> PyTree[Array]:
         """The value of the map."""
@@ -116,8 +123,8 @@ class Jacobian:
     Without a VJP there is no product with J^T. J is then measured once along the smoothest
     directions, and its restriction to them stands in for it. The norms of that are lower bounds.
 
-    Each product takes a flag, `active`. Where it is false the solver skips the sample, and the
-    product means nothing.
+    Each product takes a flag, `active`. Where it is false, code outside JAX skips the sample, and
+    the product means nothing.
 
     Args:
         fn: The map to differentiate.
@@ -174,7 +181,7 @@ class Jacobian:
         if self._restriction is not None:
             vector = product(product(self._restriction.images, w), self._restriction.basis)
             return Pulled(vector, model_responds=jnp.array(True))
-        gradient = self._pullback(skip_unless(active, trees.unflatten(w, self.value)))
+        gradient = self._pullback(trees.unflatten(w, self.value), wanted=active)
         return Pulled(
             vector=trees.flatten(gradient.known.value) * self._scale,
             model_responds=gradient.model_responds | jnp.all(w == 0),  # Nothing responds to zero.
@@ -220,13 +227,15 @@ class Jacobian:
         if self._differences is not None:
             return self._differences(v, active)
         change = trees.unflatten(self._scale * v, self._x)
-        tangent = self._fn.error.jvp(skip_unless(active, self._x), change, self._fn.output)
+        error = only_if(active, self._fn.error)
+        tangent = error.jvp(trees.nan_unless(self.solved, self._x), change, self._fn.output)
         return trees.flatten(tangent.value)
 
     def _output_after(self, change: Inputs, active: Bool[Array, ""]) -> Outputs:
         """The output at x plus a change, which is in the units of `input_scale`."""
         moved = trees.add(self._x, trees.unflatten(self._scale * change, self._x))
-        return trees.flatten(self._fn.output(self._fn.error(skip_unless(active, moved))))
+        error = only_if(active, self._fn.error)
+        return trees.flatten(self._fn.output(error(trees.nan_unless(self.solved, moved))))
 
     def _calibrate_differences(self) -> Differences:
         free = self._scale != 0
@@ -246,5 +255,5 @@ class Jacobian:
 
     def _restrict(self) -> _Restriction:
         basis = smoothest_directions(self._x, self._fn.directions)
-        images = jax.lax.map(lambda v: self._push(v, self.solved), basis)
+        images = map_in_turn(lambda v: self._push(v, self.solved), basis)
         return _Restriction(basis, trees.nan_unless(self.resolves(norm(images)), images))

@@ -15,6 +15,7 @@ from ..core.norms import norm, normalise
 from ..core.status import PerSample, Status, first_failure, require
 from ..execution.chunks import default_chunk_size, map_samples
 from ..execution.devices import Devices
+from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
 from .jacobian import Differentiated, Jacobian, Part
 from .svd import AbstractSingularMethod, Lanczos
@@ -73,6 +74,7 @@ class SingularTriplets(PerSample):
     gradient: GradientKind = eqx.field(static=True)
 
 
+@trace_scope()
 def jacobian_error(
     model: Callable,
     oracle: AbstractOracle,
@@ -110,6 +112,7 @@ def jacobian_error(
         directions=directions,
     )
     xs = as_batch(xs, "xs")
+    fn = fn.prepared(xs, forward=False)
     return map_samples(_jacobian_error, fn, xs, chunk_size=chunk_size, devices=devices)
 
 
@@ -132,6 +135,7 @@ def _jacobian_error(fn: Differentiated, x: PyTree[Array]) -> JacobianError:
     )
 
 
+@trace_scope()
 def singular_triplets(
     model: Callable | None,
     oracle: AbstractOracle,
@@ -185,6 +189,7 @@ def singular_triplets(
     )
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
+    fn = fn.prepared(xs, forward=True)
     if chunk_size is None:  # Each sample takes k products at once.
         chunk_size = max(1, default_chunk_size(xs, fn) // k)
     return map_samples(_triplets, (fn, method, k), xs, keys, chunk_size=chunk_size, devices=devices)

@@ -20,6 +20,8 @@ from ..core.norms import norm
 from ..core.status import PerSample
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
+from ..execution.loops import map_in_turn
+from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
 from .jacobian import Differentiated, Inputs, Jacobian
 from .local import singular_triplets
@@ -89,6 +91,7 @@ def _first_rank(array: Shaped[Array, "batch k *rest"]) -> Shaped[Array, "batch *
     return jax.device_put(np.asarray(array)[:, 0])  # JAX would compile a program for the slice.
 
 
+@trace_scope()
 def operator_norm(
     model: Callable | None,
     oracle: AbstractOracle,
@@ -157,7 +160,7 @@ def operator_norm(
     )
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
-    shared = (fn, p, q, max_products)
+    shared = (fn.prepared(xs, forward=True), p, q, max_products)
     return map_samples(_measure, shared, xs, keys, chunk_size=chunk_size, devices=devices)
 
 
@@ -220,7 +223,7 @@ def _largest_row(jacobian: Jacobian, p: float) -> _Maximum:
         return jacobian.backward(unit_vector, jacobian.solved)
 
     # Only the norms are kept, so that no matrix is formed. The largest row is then found again.
-    values = jax.lax.map(lambda index: norm(row(index), _dual(p)), jnp.arange(outputs))
+    values = map_in_turn(lambda index: norm(row(index), _dual(p)), jnp.arange(outputs))
     direction = steepest_direction(row(values.argmax()), p)
     return _Maximum(values, direction, converged=True, products=outputs + 1)
 
@@ -235,7 +238,7 @@ def _largest_column(jacobian: Jacobian, q: float) -> _Maximum:
     def column_norm(index: Int[Array, ""]) -> Float[Array, ""]:
         return norm(jacobian.forward(unit_vector(index), jacobian.solved), q)
 
-    values = jax.lax.map(column_norm, jnp.arange(inputs))
+    values = map_in_turn(column_norm, jnp.arange(inputs))
     return _Maximum(values, unit_vector(values.argmax()), converged=True, products=inputs)
 
 

@@ -20,6 +20,7 @@ from ..core.keys import sample_keys
 from ..core.norms import nonzero, norm, normalise
 from ..core.status import PerSample
 from ..execution.chunks import map_samples
+from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
 from .generalisation import generalisation_error
 
@@ -117,6 +118,7 @@ def endpoint_cap(
     return _measure(model, oracle, _boundary_points(constraint, xs, caps, points))
 
 
+@trace_scope()
 def continuation(
     model: Callable,
     oracle: AbstractOracle,

@@ -13,6 +13,7 @@ from ..attacks.objectives import AbstractObjective, Discrepancy, FixedTarget, Mo
 from ..attacks.result import AttackResult
 from ..constraints.protocol import AbstractConstraint
 from ..core.status import Status, valid_mean
+from ..execution.tracing import trace_scope
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
 from .generalisation import GeneralisationError, generalisation_error
@@ -56,6 +57,7 @@ class SuiteError:
         return sum(int(np.count_nonzero(error.status)) for error in self.sets.values())
 
 
+@trace_scope()
 def suite_error(
     model: Callable, oracle: AbstractOracle, sets: Mapping[str, PyTree | Labelled], **options: Any
 ) -> SuiteError:
@@ -93,6 +95,7 @@ class CrossAttack:
         return {model: _matrix_row(attacks) for model, attacks in self.results.items()}
 
 
+@trace_scope()
 def cross_attack(
     models: Mapping[str, Callable],
     oracle: AbstractOracle,

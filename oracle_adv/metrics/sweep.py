@@ -15,6 +15,7 @@ from ..attacks.result import AttackResult
 from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.arguments import check_positive, check_type
+from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
 from .statistics import PowerLaw, power_law_fit
 
@@ -57,6 +58,7 @@ class BudgetSweep:
         return power_law_fit(self.radii, self.loss_increase)
 
 
+@trace_scope()
 def budget_sweep(
     model: Callable,
     oracle: AbstractOracle,

@@ -1,6 +1,8 @@
 """The error operator E = F - G, which attacks, metrics and training all share."""
 
+import operator
 from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,9 +14,16 @@ from ..core.arguments import check_positive, check_type
 from ..core.frameworks import check_model, inference
 from ..core.norms import norm
 from ..core.status import Solution, Status, first_failure, require
-from .calls import Pullback, checked_jvp, checked_solve, checked_vjp
-from .function import FunctionOracle
-from .protocol import AbstractOracle, NoSolve
+from ..execution.chunks import explaining_scalar_samples
+from ..execution.devices import off_other_meshes
+from ..execution.snapshots import snapshot
+from ..execution.switches import only_if
+from . import tasks
+from .calls import Pullback, checked_jvp, checked_solve, checked_vjp, input_status
+from .derivatives import with_true_jvp
+from .jax_oracle import AbstractJaxOracle, finite_or_substitute
+from .labels import label_one
+from .protocol import AbstractOracle, prepare
 
 
 def residual(prediction: PyTree[Array], target: PyTree[Array], scale: PyTree = None) -> PyTree:
@@ -28,7 +37,7 @@ def residual(prediction: PyTree[Array], target: PyTree[Array], scale: PyTree = N
 
 
 def scaled(output: PyTree[Array], scale: PyTree) -> PyTree[Array]:
-    """One output over an `output_scale`, which may be `None`."""
+    """One output divided by an `output_scale`, which may be `None`."""
     if scale is None:
         return output
     return jax.tree.map(jnp.divide, output, trees.broadcast_like(scale, output, "output_scale"))
@@ -75,8 +84,8 @@ class Gradient(eqx.Module):
     Attributes:
         known: The sum over the paths that have a VJP, shaped like x.
         model_responds: Whether the model's VJP is anything but zero. True if it has none.
-        unknown: `None` if every path has a VJP. Else a function of a nearby input, zero at x,
-            whose gradient at x is the missing part.
+        unknown: `None` if every path has a VJP. Otherwise a function of a nearby input, zero at x,
+            whose gradient at x is the missing part. Finite differences can estimate that.
     """
 
     known: Solution
@@ -84,15 +93,41 @@ class Gradient(eqx.Module):
     unknown: Callable[[PyTree[Array]], Float[Array, ""]] | None
 
 
-class _Model(FunctionOracle):
-    """A model under the oracle protocol."""
+class _Parts(NamedTuple):
+    """The differentiable parts of an `Evaluation`, or their tangents or cotangents."""
 
-    def __init__(self, model: Callable):
-        super().__init__(model)
+    input: PyTree[Array]
+    model_input: PyTree[Array]
+    prediction: PyTree[Array]
+    target: PyTree[Array]
 
-    @property
-    def calls_solver(self) -> bool:
-        return False
+
+class _Model(AbstractJaxOracle):
+    """A model under the oracle protocol.
+
+    After a failed solve it gets a finite sample of the batch, as a user's solver does. Unlike a
+    solver it is called even if there is none, since a condition around it slows its gradient.
+    """
+
+    function: Callable
+    has_vjp: ClassVar[bool] = True
+    has_jvp: ClassVar[bool] = True
+    skips_nan: ClassVar[bool] = True
+
+    def __init__(self, function: Callable):
+        vars(self).update(function=function)  # As in `FunctionOracle`, this spares a warning.
+
+    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
+        prediction = self.function(finite_or_substitute(x))
+        return Solution(jax.tree.map(jnp.asarray, prediction), input_status(x))
+
+
+@prepare.register
+def _prepare_model(model: _Model, xs: PyTree[Array]) -> AbstractOracle:
+    return _Model(snapshot(model.function, trees.like_sample(xs)))
+
+
+_RESIDUAL = operator.attrgetter("residual")
 
 
 class ErrorOperator(eqx.Module):
@@ -131,55 +166,56 @@ class ErrorOperator(eqx.Module):
         """Whether both the model and the oracle have a JVP."""
         return self.model.has_jvp and self.oracle.has_jvp
 
-    def prepare(self, xs: PyTree[Array]) -> int:
-        """Shows a batch to both, as [`AbstractOracle.prepare`][oracle_adv.AbstractOracle] says."""
-        reads_xs = isinstance(self.oracle.inputs_only(), NoSolve)
-        return max(self.oracle.prepare(xs), self.model.prepare(xs) if reads_xs else 1)
-
     def using(self, oracle: AbstractOracle) -> "ErrorOperator":
         """The same model against another oracle."""
-        return eqx.tree_at(lambda error: error.oracle, self, oracle)
+        return trees.replace(self, oracle=oracle)
 
     def __call__(self, x: PyTree[Array]) -> Evaluation:
-        """Evaluates both at x."""
+        """Evaluates the model and the oracle at x."""
         solution = checked_solve(self.oracle, x)
         model_input, target = self.oracle.split(x, solution.value)
         prediction = checked_solve(self.model, model_input)
-        status = _joint_status(solution, prediction)
-        return self._evaluation((x, model_input, prediction.value, target), status)
+        parts = _Parts(x, model_input, prediction.value, target)
+        return self._evaluation(parts, _joint_status(solution, prediction))
+
+    def against(self, model_input: PyTree[Array], target: Solution) -> Evaluation:
+        """Evaluates the model on a pair that is already solved."""
+        prediction = checked_solve(self.model, model_input)
+        parts = _Parts(model_input, model_input, prediction.value, target.value)
+        return self._evaluation(parts, _joint_status(target, prediction))
 
     def vjp(
-        self, x: PyTree[Array], fn: Callable[[Evaluation], PyTree[Array]] = lambda e: e.residual
-    ) -> tuple[Evaluation, PyTree[Array], Callable[[PyTree[Array]], Gradient]]:
-        """The evaluation at x, `fn` of it, and the pullback of `fn` to x. It solves once."""
+        self, x: PyTree[Array], fn: Callable[[Evaluation], PyTree[Array]] = _RESIDUAL
+    ) -> tuple[Evaluation, PyTree[Array], Callable[..., Gradient]]:
+        """The evaluation at x, `fn` of it, and the pullback of `fn` to x. It solves once.
+
+        The pullback takes a cotangent. With `wanted=False`, code outside JAX is not called for it.
+        """
         solution, through_oracle = _solve_with_pullback(self.oracle, x)
         (model_input, target), through_split = jax.vjp(self.oracle.split, x, solution.value)
         prediction, through_model = _solve_with_pullback(self.model, model_input)
         status = _joint_status(solution, prediction)
-        parts = (x, model_input, prediction.value, target)
+        parts = _Parts(x, model_input, prediction.value, target)
         value, through_fn = jax.vjp(lambda parts: fn(self._evaluation(parts, status)), parts)
 
-        def pullback(w: PyTree[Array]) -> Gradient:
-            ((d_x, d_model_input, d_prediction, d_target),) = through_fn(w)
-            from_model = through_model(d_prediction)
-            d_model_input = trees.add(d_model_input, from_model.value)
-            d_split, d_solution = through_split((d_model_input, d_target))
-            from_oracle = through_oracle(d_solution)
-            known = Solution(trees.add(d_x, d_split, from_oracle.value)).checked(
+        def pullback(w: PyTree[Array], wanted: Any = True) -> Gradient:
+            (cotangents,) = through_fn(w)
+            from_model = only_if(wanted, through_model)(cotangents.prediction)
+            d_model_input = trees.add(cotangents.model_input, from_model.value)
+            from_split, d_solution = through_split((d_model_input, cotangents.target))
+            from_oracle = only_if(wanted, through_oracle)(d_solution)
+            total = Solution(trees.add(cotangents.input, from_split, from_oracle.value))
+            known = total.checked(
                 status, from_oracle.status, from_model.status, nonfinite=Status.GRADIENT_FAILED
             )
 
             def unknown(nearby: PyTree[Array]) -> Float[Array, ""]:
-                oracle = self.oracle.inputs_only() if self.oracle.has_vjp else self.oracle
-                moved = checked_solve(oracle, nearby).value
-                changes = []
-                if not self.oracle.has_vjp:
-                    changes.append((d_solution, residual(moved, solution.value)))
-                if not self.model.has_vjp:
-                    moved = checked_solve(self.model, oracle.split(nearby, moved)[0]).value
-                    changes.append((d_prediction, residual(moved, prediction.value)))
-                weight, change = map(trees.flatten, zip(*changes, strict=True))
-                return jnp.sum(weight * change).astype(trees.dtype_of(x))
+                weights, changes = self._changes_without_vjp(
+                    nearby,
+                    outputs=(solution.value, prediction.value),
+                    cotangents=(d_solution, cotangents.prediction),
+                )
+                return jnp.sum(weights * changes).astype(trees.dtype_of(x))
 
             responds = jnp.any(trees.flatten(from_model.value) != 0) | (not self.model.has_vjp)
             return Gradient(known, responds, None if self.has_vjp else unknown)
@@ -190,7 +226,7 @@ class ErrorOperator(eqx.Module):
         self,
         x: PyTree[Array],
         v: PyTree[Array],
-        fn: Callable[[Evaluation], PyTree[Array]] = lambda e: e.residual,
+        fn: Callable[[Evaluation], PyTree[Array]] = _RESIDUAL,
     ) -> Solution:
         """The derivative of `fn` of the evaluation at x, along v. It needs `has_jvp`."""
         solution, d_solution = checked_jvp(self.oracle, x, v)
@@ -200,9 +236,9 @@ class ErrorOperator(eqx.Module):
         prediction, d_prediction = checked_jvp(self.model, model_input, d_model_input)
         status = _joint_status(solution, prediction)
         _, tangent = jax.jvp(
-            lambda *parts: fn(self._evaluation(parts, status)),
-            (x, model_input, prediction.value, target),
-            (v, d_model_input, d_prediction.value, d_target),
+            lambda parts: fn(self._evaluation(parts, status)),
+            (_Parts(x, model_input, prediction.value, target),),
+            (_Parts(v, d_model_input, d_prediction.value, d_target),),
         )
         return Solution(tangent).checked(
             status, d_solution.status, d_prediction.status, nonfinite=Status.GRADIENT_FAILED
@@ -210,21 +246,65 @@ class ErrorOperator(eqx.Module):
 
     def model_is_constant(self, evaluation: Evaluation) -> Bool[Array, ""]:
         """Whether it predicts the same far away. Only then is a gradient of zero to be believed."""
-        far = jax.tree.map(lambda a: 1.5 - 2 * a, evaluation.model_input)
+        far = jax.tree.map(lambda leaf: 1.5 - 2 * leaf, evaluation.model_input)
         elsewhere = trees.flatten(checked_solve(self.model, far).value)
         prediction = trees.flatten(evaluation.prediction)
         return jnp.all(elsewhere.astype(prediction.dtype) == prediction)
 
-    def against(self, model_input: PyTree[Array], target: Solution) -> Evaluation:
-        """Evaluates the model on a pair that is already solved."""
-        prediction = checked_solve(self.model, model_input)
-        parts = (model_input, model_input, prediction.value, target.value)
-        return self._evaluation(parts, _joint_status(target, prediction))
+    def _evaluation(self, parts: _Parts, status: Int[Array, ""]) -> Evaluation:
+        dtype = trees.dtype_of(parts.input)
+        return Evaluation(
+            input=parts.input,
+            model_input=parts.model_input,
+            prediction=trees.cast(parts.prediction, dtype),
+            target=trees.cast(parts.target, dtype),
+            scale=trees.cast(self.output_scale, dtype),
+            status=status,
+        )
 
-    def _evaluation(self, parts: tuple[PyTree, ...], status: Int[Array, ""]) -> Evaluation:
-        x, model_input, prediction, target = parts
-        outputs = trees.cast((prediction, target, self.output_scale), trees.dtype_of(x))
-        return Evaluation(x, model_input, *outputs, status)
+    def _changes_without_vjp(
+        self, nearby: PyTree[Array], *, outputs: tuple[PyTree, PyTree], cotangents: tuple
+    ) -> tuple[Float[Array, " size"], Float[Array, " size"]]:
+        """The cotangents of the outputs that have no VJP, and their changes at a nearby input.
+
+        `outputs` and `cotangents` each hold the oracle's and then the model's.
+        """
+        oracle = tasks.inputs_only(self.oracle) if self.oracle.has_vjp else self.oracle
+        solved = checked_solve(oracle, nearby).value
+        weights, changes = [], []
+        if not self.oracle.has_vjp:
+            weights.append(cotangents[0])
+            changes.append(residual(solved, outputs[0]))
+        if not self.model.has_vjp:
+            model_input, _ = oracle.split(nearby, solved)
+            weights.append(cotangents[1])
+            changes.append(residual(checked_solve(self.model, model_input).value, outputs[1]))
+        return trees.flatten(weights), trees.flatten(changes)
+
+
+def prepare_operator(
+    error: ErrorOperator, xs: PyTree[Array], *, needs_jvp: bool = False
+) -> ErrorOperator:
+    """`prepare` for the model and the oracle together.
+
+    With `needs_jvp`, it also finds out whether each really has the JVP that it declares.
+    """
+    error = off_other_meshes(error)
+    with explaining_scalar_samples(xs):
+        oracle = prepare(error.oracle, xs)
+        model_inputs = _model_inputs_like(oracle, xs)
+        model = prepare(error.model, model_inputs)
+    if needs_jvp:
+        oracle = with_true_jvp(oracle, trees.like_sample(xs))
+        model = with_true_jvp(model, trees.like_sample(model_inputs))
+    return trees.replace(error, model=model, oracle=oracle)
+
+
+def _model_inputs_like(oracle: AbstractOracle, xs: PyTree[Array]) -> PyTree:
+    if tasks.model_reads_input(oracle):
+        return xs
+    pair = jax.eval_shape(lambda x: label_one(oracle, x), trees.like_sample(xs))
+    return trees.like_batch(pair.model_inputs)
 
 
 def _joint_status(solution: Solution, prediction: Solution) -> Int[Array, ""]:
@@ -235,4 +315,4 @@ def _solve_with_pullback(oracle: AbstractOracle, x: PyTree[Array]) -> tuple[Solu
     """Without a VJP the pullback is zero, which leaves that path to finite differences."""
     if oracle.has_vjp:
         return checked_vjp(oracle, x)
-    return checked_solve(oracle, x), lambda w: Solution(jax.tree.map(jnp.zeros_like, x))
+    return checked_solve(oracle, x), tasks.zero_pullback(x)

@@ -7,16 +7,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..core.status import Solution
-from ..execution.callables import snapshot
-from ..external.host import calls_host
-from .protocol import AbstractJaxOracle
+from ..core import trees
+from ..core.status import Solution, Status
+from ..execution.snapshots import calls_back, snapshot
+from .jax_oracle import AbstractJaxOracle, prepare_own_class
+from .protocol import AbstractOracle, prepare
+from .skipping import Skipping
 
 
 class FunctionOracle(AbstractJaxOracle):
     """Wraps a JAX function of one sample.
 
-    It is compiled with the values that it closes over. If those change, wrap it again.
+    Every call into the library sees the function as it behaves at that moment, whatever it reads.
+    It is compiled again only if it does something else, and not for new values in the arrays that
+    it closes over.
 
     Args:
         function: From one input to one output. NaN or infinity in the output is a failure.
@@ -27,7 +31,7 @@ class FunctionOracle(AbstractJaxOracle):
         has_status: If true, `function` returns `(output, status)`, where the status is a
             [`Status`][oracle_adv.Status] code or a boolean that is true on success.
         noise: The relative noise of the output beyond rounding, such as a solver's tolerance. It
-            sets the finite-difference step when there is no VJP.
+            sets the step of finite differences when there is no VJP.
     """
 
     function: Callable
@@ -48,8 +52,9 @@ class FunctionOracle(AbstractJaxOracle):
     ):
         if not callable(function):
             raise TypeError(f"`function` must be callable, but is a {type(function).__name__}.")
-        self.function = snapshot(function)
-        self.forward_function = snapshot(jvp) if callable(jvp) else None
+        # Equinox would warn that the weights inside a `jax.vmap(module)` cannot be trained, which
+        # is of no concern in a solver.
+        vars(self).update(function=function, forward_function=jvp if callable(jvp) else None)
         self.has_vjp = vjp
         self.has_jvp = vjp if jvp is None else jvp is not False
         self.has_status = has_status
@@ -59,12 +64,22 @@ class FunctionOracle(AbstractJaxOracle):
     def noise(self) -> float:
         return self._noise
 
-    @property
-    def skips_nan(self) -> bool:  # pyright: ignore
-        return calls_host(self.function)
-
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
-        twin = forward_mode and self.forward_function
-        output = (twin or self.function)(x)
-        value, *status = output if self.has_status else (output,)
-        return Solution(jax.tree.map(jnp.asarray, value), *status)
+        if forward_mode and self.forward_function is not None:
+            output = self.forward_function(x)
+        else:
+            output = self.function(x)
+        value, status = output if self.has_status else (output, Status.OK)
+        return Solution(jax.tree.map(jnp.asarray, value), status)
+
+
+@prepare.register
+def _prepare_function(oracle: FunctionOracle, xs: PyTree[Array]) -> AbstractOracle:
+    if type(oracle) is not FunctionOracle:
+        return prepare_own_class(oracle, xs)
+    x = trees.like_sample(xs)
+    function, twin = snapshot(oracle.function, x), oracle.forward_function
+    traced = trees.replace(
+        oracle, function=function, forward_function=None if twin is None else snapshot(twin, x)
+    )
+    return Skipping(traced) if calls_back(function) else traced

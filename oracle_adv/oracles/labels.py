@@ -7,10 +7,11 @@ from ..core import trees
 from ..core.arguments import check_type
 from ..core.batches import as_batch
 from ..core.status import PerSample, Status
-from ..execution.chunks import map_samples
+from ..execution.chunks import explaining_scalar_samples, map_samples
 from ..execution.devices import Devices
+from ..execution.tracing import trace_scope
 from .calls import checked_solve
-from .protocol import AbstractOracle
+from .protocol import AbstractOracle, prepare
 
 
 class Labelled(PerSample):
@@ -27,6 +28,7 @@ class Labelled(PerSample):
     status: Int[Array, " *batch"]
 
 
+@trace_scope()
 def label(
     oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None, devices: Devices = None
 ) -> Labelled:
@@ -34,14 +36,16 @@ def label(
 
     Args:
         oracle: The solver.
-        xs: Inputs, with the batch on the leading axis.
-        chunk_size: Samples that one core or device takes at once. Memory follows this.
-        devices: To share the samples between, such as `jax.devices()`.
+        xs: The inputs, with the batch on the leading axis.
+        chunk_size: The samples that one core or device takes at once, which sets the working
+            memory. The default suits the size of a sample.
+        devices: The devices to share the samples between, such as `jax.devices()`.
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
-    return map_samples(
-        label_one, oracle, as_batch(xs, "xs"), chunk_size=chunk_size, devices=devices
-    )
+    xs = as_batch(xs, "xs")
+    with explaining_scalar_samples(xs):
+        oracle = prepare(oracle, xs)
+    return map_samples(label_one, oracle, xs, chunk_size=chunk_size, devices=devices)
 
 
 def label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:
@@ -52,7 +56,7 @@ def label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:
 
 
 def describe_failures(oracle: AbstractOracle, xs: PyTree, status: Int[Array, " batch"]) -> str:
-    """Counts a batch's failures, with the oracle's advice on the first."""
+    """Counts the failures in a batch, and adds the oracle's advice on the first of them."""
     failed = np.flatnonzero(np.asarray(status))
     first = int(failed[0])
     advice = oracle.advice(trees.take(xs, first), Status(int(status[first])))

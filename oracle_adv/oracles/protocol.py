@@ -1,48 +1,33 @@
-"""The oracle protocol."""
+"""The oracle protocol: what the author of a solver must know."""
 
 import abc
+import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, PyTree
 
 from ..core import trees
-from ..core.status import Solution, Status, first_failure
-from ..execution.chunks import finite_sample
-from .calls import (
-    Pullback,
-    call_by_protocol,
-    call_directly,
-    call_in_both_modes,
-    checked_jvp,
-    checked_solve,
-    checked_vjp,
-    conform,
-    input_status,
-)
-
-
-class GridLayout(NamedTuple):
-    """The grid on the last axes of a built-in oracle's inputs and outputs."""
-
-    num_dims: int
-    num_points: int
-    periodic: bool
+from ..core.status import Solution, Status
+from .autodiff import call_through_protocol
+from .calls import Pullback, checked_jvp, checked_solve, checked_vjp, conform
 
 
 class AbstractOracle(eqx.Module):
     """A trusted solver G, from one input to one output, in physical units.
 
-    Implement `solve` and declare `has_vjp` and `has_jvp`. Where one is true, implement
-    `solve_vjp` or `solve_jvp` too. JAX never differentiates these methods, so they may call out
-    to NumPy. They must work under `jax.jit` and `jax.vmap`, and report failure as a status.
+    Most solvers need no subclass: see [`FunctionOracle`][oracle_adv.FunctionOracle] and
+    [`ExternalOracle`][oracle_adv.ExternalOracle]. For full control, implement `solve` and declare
+    `has_vjp` and `has_jvp`. Where one of those is true, implement `solve_vjp` or `solve_jvp` too.
+    JAX never differentiates these methods, so they may call out to NumPy through
+    `jax.pure_callback`. They must work under `jax.jit` and `jax.vmap`, and report a failure as a
+    status.
 
-    Drivers pass NaN as the input for padding and for samples that have finished. A costly solver
-    should return at once for those; what it returns is ignored.
+    `noise`, `advice`, `refined` and `split` have defaults that you may replace. Calling the
+    oracle, `vjp`, `jvp` and `explain` are for its users, and follow from the rest.
 
     Attributes:
         has_vjp: Whether `solve_vjp` exists.
@@ -57,7 +42,7 @@ class AbstractOracle(eqx.Module):
         """G(x), with its status."""
 
     def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
-        """G(x), and a function from a cotangent w to J^T w with a status of its own.
+        """G(x), and a function from a cotangent w to J^T w, which has a status of its own.
 
         The function must be a pytree, such as a `jax.tree_util.Partial`, and may be called many
         times.
@@ -70,140 +55,42 @@ class AbstractOracle(eqx.Module):
 
     @property
     def noise(self) -> float:
-        """The relative noise of G beyond rounding. It sets finite-difference steps."""
+        """The relative noise of G beyond rounding. It sets the steps of finite differences."""
         return 0.0
 
-    @property
-    def calls_solver(self) -> bool:
-        """Whether a solve counts in `num_solves`."""
-        return True
-
-    @property
-    def exact_derivatives(self) -> bool:
-        """Whether the VJP and JVP are this oracle's own."""
-        return True
-
-    @property
-    def detaches(self) -> bool:
-        """Whether the derivatives leave out some outputs on purpose."""
-        return False
-
-    @property
-    def grid(self) -> GridLayout | None:
-        """The grid of its fields, for resampling. `None` if it has none."""
-        return None
-
-    @property
-    def approximates(self) -> bool:
-        """Whether an attack searches with `for_search`, and solves this only for its result."""
-        return False
-
-    def prepare(self, xs: PyTree[Array]) -> int:
-        """Sees a driver's batch before any solve. Returns the fewest samples to solve at once."""
-        return 1
-
-    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
-        """The model's input and its target, from one solve. By default, `x` and `G(x)`."""
-        return x, value
-
-    def inputs_only(self) -> "AbstractOracle":
-        """An oracle that does only the work that the model's input needs, and has no target."""
-        return NoSolve()
-
-    def detach_target(self) -> "AbstractOracle":
-        """This oracle, with no derivative through the target."""
-        return _Detached(self)
-
-    def for_search(self, clean_model_input: PyTree[Array]) -> "AbstractOracle":
-        """What an attack searches with, if this oracle `approximates`."""
-        return self
-
-    def finer(self) -> "AbstractOracle | None":
-        """The same problem on a grid twice as fine, with smaller steps. `None` if there is none."""
-        return None
-
-    def refined(self) -> "AbstractOracle | None":
-        """A more accurate solver with this one's shapes, for `verify`. `None` if there is none."""
-        from .wrappers import Resampled  # It builds on this module.
-
-        finer, grid = self.finer(), self.grid
-        return None if finer is None or grid is None else Resampled(finer, grid.num_points)
-
     def advice(self, x: PyTree[Array], status: Status) -> str:
-        """What a user can do about a failed solve of a concrete input."""
+        """What a user can do about a solve of this concrete input that failed with this status."""
         return ""
 
-    def explain(self, x: PyTree[Array]) -> str:
-        """Solves one concrete input, and says in words how that went."""
-        x = self.accept(x)
-        status = Status(int(checked_solve(self, x).status))
-        return f"{status.name}. {self.advice(x, status)}".strip()
+    def refined(self) -> "AbstractOracle | None":
+        """A more accurate solver with this one's shapes, for `verify`. By default there is none."""
+        return None
 
-    def accept(self, x: PyTree) -> PyTree[Array]:
-        """Converts one input of a direct call, and prepares for it."""
-        batch = None if trees.is_traced(x) else jax.tree.map(lambda a: np.asarray(a)[None], x)
-        x = trees.as_floats(x, "x")
-        if batch is not None:
-            self.prepare(jax.tree.map(lambda a, like: a.astype(like.dtype), batch, x))
-        return x
+    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
+        """What the model reads and what it should predict. By default these are x and G(x)."""
+        return x, value
 
     def __call__(self, x: PyTree[Array]) -> PyTree[Array]:
-        """G(x), or NaN on failure. Composes with `jit` and `vmap`, and `grad` if `has_vjp`."""
-        return _call(self, self.accept(x))
+        """G(x), or NaN on failure. It composes with `jit` and `vmap`, and `grad` if `has_vjp`."""
+        return call_through_protocol(*prepare_for_one(self, x))
 
     def vjp(self, x: PyTree[Array]) -> tuple[PyTree[Array], Callable[[PyTree], PyTree]]:
-        """G(x), and a pullback that maps w to J^T w, shaped like `x`. NaN on failure."""
-        solution, pullback = checked_vjp(self, self.accept(x))
+        """G(x), and a function that maps w to J^T w, shaped like x. Both are NaN on failure."""
+        solution, pullback = checked_vjp(*prepare_for_one(self, x))
         return solution.value, jax.tree_util.Partial(_value_of, pullback)
 
     def jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[PyTree[Array], PyTree[Array]]:
-        """G(x) and J v. NaN on failure."""
-        x = self.accept(x)
-        solution, tangent = checked_jvp(self, x, conform(v, x, "tangent"))
+        """G(x) and J v. Both are NaN on failure."""
+        oracle, x = prepare_for_one(self, x)
+        solution, tangent = checked_jvp(oracle, x, conform(v, x, "tangent"))
         return solution.value, tangent.value
 
-
-class AbstractJaxOracle(AbstractOracle):
-    """An oracle that JAX can differentiate. Implement `evaluate`; the protocol follows from it.
-
-    `jax.grad` of a call also reaches the oracle's own parameters, such as a viscosity.
-
-    Attributes:
-        skips_nan: Whether `evaluate` returns at once for NaN. If not, it never sees NaN, on which
-            a solver may raise or spin: it gets another input of the same batch instead.
-    """
-
-    skips_nan: ClassVar[bool] = False
-
-    @abc.abstractmethod
-    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
-        """G(x), written for `jax.jvp` if `forward_mode` and for `jax.vjp` otherwise."""
-
-    def solve(self, x: PyTree[Array]) -> Solution:
-        return Solution(*self._pair(x, False))
-
-    def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
-        value, pullback, status = jax.vjp(lambda x: self._pair(x, False), x, has_aux=True)
-        return Solution(value, status), jax.tree_util.Partial(_jax_pullback, pullback)
-
-    def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
-        value, tangent, status = jax.jvp(lambda x: self._pair(x, True), (x,), (v,), has_aux=True)
-        return Solution(value, status), Solution(tangent)
-
-    def _pair(self, x: PyTree[Array], forward_mode: bool) -> tuple[PyTree[Array], Int[Array, ""]]:
-        run = lambda x: self.evaluate(x, forward_mode=forward_mode)
-        if self.skips_nan:
-            solution = run(x)
-            return solution.value, solution.status
-        status, stand_in = input_status(x), finite_sample(jax.lax.stop_gradient(x))
-        x = trees.where(status == 0, x, stand_in)
-        if self.calls_solver:  # With no finite input at all, do not call it.
-            traced = eqx.filter_closure_convert(run, x)
-            blank = lambda x: jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: traced(x)))
-            solution = jax.lax.cond(trees.all_finite(stand_in), lambda x: traced(x), blank, x)
-        else:
-            solution = run(x)
-        return solution.value, first_failure(status, solution.status)
+    def explain(self, x: PyTree[Array]) -> str:
+        """Solves one concrete input, and says in words how that went."""
+        oracle, x = prepare_for_one(self, x)
+        with jax.debug_nans(False):
+            status = Status(int(checked_solve(oracle, x).status))
+        return f"{status.name}. {self.advice(x, status)}".strip()
 
 
 class AbstractTimeOracle(AbstractOracle):
@@ -220,30 +107,45 @@ class AbstractTimeOracle(AbstractOracle):
         """The same oracle, advancing by `interval` instead."""
 
 
-class NoSolve(AbstractJaxOracle):
-    """Hands the input straight to the model, and gives no target."""
+class GridLayout(NamedTuple):
+    """The grid on the last axes of an oracle's inputs and outputs."""
 
-    has_vjp: ClassVar[bool] = True
-    has_jvp: ClassVar[bool] = True
-    skips_nan: ClassVar[bool] = True
+    num_dims: int
+    num_points: int
+    periodic: bool
+
+
+class AbstractGridOracle(AbstractOracle):
+    """An oracle whose fields lie on a regular grid, so that they can be resampled."""
 
     @property
-    def calls_solver(self) -> bool:
-        return False
-
-    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
-        return Solution(None)
+    @abc.abstractmethod
+    def grid(self) -> GridLayout:
+        """The layout of that grid."""
 
 
-class _Detached(AbstractJaxOracle):
-    oracle: AbstractOracle
-    detaches: ClassVar[bool] = True  # pyright: ignore
-    has_vjp: ClassVar[bool] = True
-    has_jvp: ClassVar[bool] = True
-    skips_nan: ClassVar[bool] = True
+@functools.singledispatch
+def prepare(oracle: AbstractOracle, xs: PyTree[Array]) -> AbstractOracle:
+    """The oracle as it is right now, made ready for one batch. Every entry point calls this.
 
-    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
-        return self.oracle.solve(jax.lax.stop_gradient(x))
+    A kind of oracle registers what it needs: a `FunctionOracle` traces its function, a wrapper
+    prepares what it wraps, and an `ExternalOracle` that was not told the shape of its output solves
+    a first sample. The result serves only for inputs of this shape, and never reaches the user.
+
+    Args:
+        oracle: The solver.
+        xs: The batch, whose leaves may also be tracers or `jax.ShapeDtypeStruct`s.
+    """
+    return oracle
+
+
+def prepare_for_one(oracle: AbstractOracle, x: PyTree) -> tuple[AbstractOracle, PyTree[Array]]:
+    """The prepared oracle and the converted input, for a direct call."""
+    with jax.ensure_compile_time_eval():  # An input that `jit` closes over stays concrete.
+        x = trees.as_floats(x, "x")
+    if trees.is_traced(x):
+        return prepare(oracle, trees.like_batch(x)), x
+    return prepare(oracle, jax.tree.map(lambda leaf: np.asarray(leaf)[None], x)), x
 
 
 def check_input_shape(oracle: AbstractOracle, x: PyTree[Array], shape: tuple[int, ...]) -> None:
@@ -258,16 +160,3 @@ def check_input_shape(oracle: AbstractOracle, x: PyTree[Array], shape: tuple[int
 
 def _value_of(pullback: Pullback, w: PyTree[Array]) -> PyTree[Array]:
     return pullback(w).value
-
-
-def _jax_pullback(pullback: Callable, w: PyTree[Array]) -> Solution:
-    (gradient,) = pullback(w)
-    return Solution(gradient)
-
-
-def _call(oracle: AbstractOracle, x: PyTree[Array]) -> PyTree[Array]:
-    if isinstance(oracle, AbstractJaxOracle) and oracle.has_vjp:
-        return call_directly(oracle, x)
-    if oracle.has_vjp and oracle.has_jvp:
-        return call_in_both_modes(x, oracle=oracle)
-    return call_by_protocol(x, oracle)

@@ -12,8 +12,12 @@ from jaxtyping import Array, Int, PyTree
 from ..core import trees
 from ..core.arguments import check_count, check_positive, check_type
 from ..core.status import Solution, Status, first_failure
+from ..execution.snapshots import snapshot
+from . import tasks
 from .calls import Pullback, checked_jvp, checked_solve, checked_vjp
-from .protocol import AbstractOracle, AbstractTimeOracle, GridLayout
+from .protocol import AbstractOracle, AbstractTimeOracle, GridLayout, prepare, prepare_for_one
+from .tasks import AbstractTask
+from .wrappers import Resampled
 
 State = PyTree[Array]
 Statuses = Int[Array, " frames"]
@@ -31,7 +35,7 @@ class Frames(NamedTuple):
     target: PyTree[Array]
 
 
-class Rollout(AbstractOracle):
+class Rollout(AbstractTask):
     """Rolls an oracle forward from frame 0, and hands out frames as the model's input and target.
 
     One rollout and one backward sweep serve all frames. The rollout ends at the last frame that
@@ -72,31 +76,28 @@ class Rollout(AbstractOracle):
         approximation: Callable[[State], State] | None = None,
     ):
         check_type("oracle", oracle, AbstractOracle, "NavierStokes()")
-        if interval is not None:
-            check_positive("interval", interval)
-            if not isinstance(oracle, AbstractTimeOracle):
-                raise TypeError(
-                    f"A {type(oracle).__name__} has no time to divide. Leave out `interval` to "
-                    "make each frame by one solve of it."
-                )
-            oracle = oracle.over(interval)
-        self.stepper = oracle
+        self.stepper = oracle if interval is None else _over(oracle, interval)
         self.inputs = _frame_numbers("inputs", inputs)
         targets = _frame_numbers("target", target if isinstance(target, Iterable) else [target])
         if not self.inputs or not targets:
             raise ValueError("`inputs` and `target` must each name at least one frame.")
         self.target = targets if isinstance(target, Iterable) else targets[0]
-        self.detached_inputs = self.detached_targets = frozenset(_frame_numbers("detach", detach))
-        self.approximate = _frame_numbers("approximate", approximate)
-        if unused := self.detached_inputs - {*self.inputs, *targets}:
+
+        detached = frozenset(_frame_numbers("detach", detach))
+        if unused := detached.difference(self.inputs, targets):
             raise ValueError(f"`detach` names frame {min(unused)}, which is no input or target.")
-        if unused := {*self.approximate} - {*self.inputs}:
+        self.detached_inputs = detached
+        self.detached_targets = detached
+
+        self.approximate = _frame_numbers("approximate", approximate)
+        if unused := set(self.approximate).difference(self.inputs):
             raise ValueError(f"`approximate` names frame {min(unused)}, which is no input.")
         if approximation is not None and not self.approximate:
             raise ValueError(
                 "`approximation` needs `approximate` to name the frames that it makes."
             )
-        self.approximation, self.approximating = approximation, False
+        self.approximation = approximation
+        self.approximating = False  # It is true only in the copy that `for_search` makes.
 
     @property
     def has_vjp(self) -> bool:
@@ -112,18 +113,23 @@ class Rollout(AbstractOracle):
 
     @property
     def exact_derivatives(self) -> bool:
-        return self.stepper.exact_derivatives
+        return tasks.exact_derivatives(self.stepper)
 
     @property
     def detaches(self) -> bool:
-        return bool(self.detached_inputs or self.detached_targets & {*self._targets})
+        return bool(self.detached_inputs or self.detached_targets.intersection(self._targets))
 
     @property
     def calls_solver(self) -> bool:
-        return self._last > 0
+        return self._last_solved > 0
 
-    def prepare(self, xs: State) -> int:
-        return self.stepper.prepare(xs)
+    @property
+    def approximates(self) -> bool:
+        return bool(self.approximate)
+
+    @property
+    def grid(self) -> GridLayout | None:
+        return tasks.grid_of(self.stepper)
 
     def split(self, x: State, value: Frames) -> tuple[PyTree, PyTree]:
         return value.inputs, value.target
@@ -134,31 +140,69 @@ class Rollout(AbstractOracle):
     def detach_target(self) -> "Rollout":
         return trees.replace(self, detached_targets=frozenset(self._targets))
 
-    @property
-    def approximates(self) -> bool:
-        return bool(self.approximate)
-
     def for_search(self, clean_model_input: State) -> "Rollout":
-        rows = np.array([self.inputs.index(frame) for frame in self.approximate], int)
-        clean = jax.tree_util.Partial(_constant, trees.take(clean_model_input, rows))
-        return trees.replace(self, approximation=self.approximation or clean, approximating=True)
+        approximation = self.approximation
+        if approximation is None:
+            rows = np.array([self.inputs.index(frame) for frame in self.approximate], int)
+            approximation = jax.tree_util.Partial(_constant, trees.take(clean_model_input, rows))
+        return trees.replace(self, approximation=approximation, approximating=True)
 
-    @property
-    def grid(self) -> GridLayout | None:
-        return self.stepper.grid
-
-    def finer(self) -> "Rollout | None":
-        stepper = self.stepper.finer()
-        return None if stepper is None else trees.replace(self, stepper=stepper, approximate=())
+    def refined(self) -> AbstractOracle | None:
+        stepper = self.stepper.refined()
+        if stepper is None:
+            return None
+        exact = trees.replace(self, approximate=(), approximation=None)
+        if isinstance(stepper, Resampled):  # The state stays on the fine grid between frames.
+            return Resampled(trees.replace(exact, stepper=stepper.oracle), stepper.num_points)
+        return trees.replace(exact, stepper=stepper)
 
     def advice(self, x: State, status: Status) -> str:
-        for frame in range(self._last):
-            solution = checked_solve(self.stepper, x)
+        stepper, x = prepare_for_one(self.stepper, x)
+        for frame in range(self._last_solved):
+            solution = checked_solve(stepper, x)
             if not solution.ok:
                 advice = self.stepper.advice(x, Status(int(solution.status)))
                 return f"The step from frame {frame} failed. {advice}".strip()
             x = solution.value
         return ""
+
+    def solve(self, x: State) -> Solution:
+        frames, status = self._extend(_stack_one(x), self._last_solved)
+        return Solution(self._select(frames), status)
+
+    def solve_vjp(self, x: State) -> tuple[Solution, Pullback]:
+        def step(state: State, _: None) -> tuple[State, tuple[Solution, Pullback]]:
+            solution, pullback = checked_vjp(self.stepper, state)
+            return _next_state(state, solution), (solution, pullback)
+
+        count = self._last_differentiated
+        frames, status, pullbacks = _stack_one(x), jnp.int32(Status.OK), None
+        if count > 0:
+            _, (solutions, pullbacks) = jax.lax.scan(step, x, length=count)
+            frames, status = _join(frames, solutions.value), _first(solutions.status)
+        frames, later_status = self._extend(frames, self._last_solved - count)
+        value, through_selection = jax.vjp(self._select, frames)
+        pullback = _BackwardSweep(through_selection, pullbacks, count)
+        return Solution(value, first_failure(status, later_status)), pullback
+
+    def solve_jvp(self, x: State, v: State) -> tuple[Solution, Solution]:
+        def step(pair: tuple[State, State], _: None) -> tuple[tuple, tuple[Solution, Solution]]:
+            state, direction = pair
+            solution, tangent = checked_jvp(self.stepper, state, direction)
+            return (_next_state(state, solution), tangent.value), (solution, tangent)
+
+        def pad(tangents: Array, frames: Array) -> Array:
+            return jnp.zeros_like(frames).at[: len(tangents)].set(tangents)
+
+        count = self._last_differentiated
+        frames, tangents, status = _stack_one(x), _stack_one(v), jnp.int32(Status.OK)
+        if count > 0:
+            _, (solutions, derivatives) = jax.lax.scan(step, (x, v), length=count)
+            frames, status = _join(frames, solutions.value), _first(solutions.status)
+            tangents = _join(tangents, derivatives.value)
+        frames, later_status = self._extend(frames, self._last_solved - count)
+        value, tangent = jax.jvp(self._select, (frames,), (jax.tree.map(pad, tangents, frames),))
+        return Solution(value, first_failure(status, later_status)), Solution(tangent)
 
     @property
     def _targets(self) -> tuple[int, ...]:
@@ -166,51 +210,17 @@ class Rollout(AbstractOracle):
 
     @property
     def _solved_inputs(self) -> set[int]:
-        return {*self.inputs} - {*(self.approximate if self.approximating else ())}
+        return set(self.inputs).difference(self.approximate if self.approximating else ())
 
     @property
-    def _last(self) -> int:
+    def _last_solved(self) -> int:
         return max([0, *self._solved_inputs, *self._targets])
 
     @property
     def _last_differentiated(self) -> int:
         inputs = self._solved_inputs - self.detached_inputs
-        return max([0, *inputs, *({*self._targets} - self.detached_targets)])
-
-    def solve(self, x: State) -> Solution:
-        frames, status = self._extend(_stack_one(x), self._last)
-        return Solution(self._select(frames), status)
-
-    def solve_vjp(self, x: State) -> tuple[Solution, Pullback]:
-        def step(state: State, _: None):
-            solution, pullback = checked_vjp(self.stepper, state)
-            return _next_state(state, solution), (solution, pullback)
-
-        frames, status, pullbacks = _stack_one(x), jnp.int32(0), None
-        if count := self._last_differentiated:
-            _, (solutions, pullbacks) = jax.lax.scan(step, x, length=count)
-            frames, status = _join(frames, solutions.value), _first(solutions.status)
-        frames, later = self._extend(frames, self._last - count)
-        value, through_selection = jax.vjp(self._select, frames)
-        pullback = _Sweep(through_selection, pullbacks, count)
-        return Solution(value, first_failure(status, later)), pullback
-
-    def solve_jvp(self, x: State, v: State) -> tuple[Solution, Solution]:
-        def step(pair: tuple[State, State], _: None):
-            solutions = checked_jvp(self.stepper, *pair)
-            return tuple(map(_next_state, pair, solutions)), solutions
-
-        frames, tangents, status = _stack_one(x), _stack_one(v), jnp.int32(0)
-        if count := self._last_differentiated:
-            _, (solutions, derivatives) = jax.lax.scan(step, (x, v), length=count)
-            frames, tangents = _join(frames, solutions.value), _join(tangents, derivatives.value)
-            status = _first(solutions.status)
-        frames, later = self._extend(frames, self._last - count)
-        tangents = jax.tree.map(
-            lambda t, f: jnp.zeros_like(f).at[: len(t)].set(t), tangents, frames
-        )
-        value, tangent = jax.jvp(self._select, (frames,), (tangents,))
-        return Solution(value, first_failure(status, later)), Solution(tangent)
+        targets = set(self._targets) - self.detached_targets
+        return max(inputs | targets, default=0)
 
     def _extend(self, frames: State, count: int) -> tuple[State, Int[Array, ""]]:
         """Appends frames by plain solves. After a failure they are NaN, which costs nothing."""
@@ -220,54 +230,82 @@ class Rollout(AbstractOracle):
             return _next_state(state, solution), solution
 
         if count == 0:
-            return frames, jnp.int32(0)
+            return frames, jnp.int32(Status.OK)
         _, solutions = jax.lax.scan(step, trees.take(frames, -1), length=count)
         return _join(frames, solutions.value), _first(solutions.status)
 
     def _select(self, frames: State) -> Frames:
-        frozen, made = jax.lax.stop_gradient(frames), {}
-        if self.approximating and self.approximation is not None:
-            stack = jax.lax.stop_gradient(self.approximation(trees.take(frozen, 0)))
-            expected = jax.tree.map(lambda a: (len(self.approximate), *a.shape[1:]), frames)
-            if trees.shapes(stack) != expected:
-                raise ValueError(
-                    f"`approximation` returns shape {trees.shapes(stack)}, but the frames in "
-                    f"`approximate` have {expected}."
-                )
-            stack = trees.cast(stack, trees.dtype_of(frames))
-            made = {frame: trees.take(stack, i) for i, frame in enumerate(self.approximate)}
+        """Picks the model's input and its target from all the frames that were solved."""
+        frozen = jax.lax.stop_gradient(frames)
+        approximated = self._approximated_frames(frozen)
 
-        def gather(numbers: tuple[int, ...], detached: frozenset[int], made: dict[int, State]):
-            pick = lambda n: (
-                made[n] if n in made else trees.take(frozen if n in detached else frames, n)
+        def solved(number: int, detached: frozenset[int]) -> State:
+            return trees.take(frozen if number in detached else frames, number)
+
+        inputs = [
+            approximated[number] if number in approximated else solved(number, self.detached_inputs)
+            for number in self.inputs
+        ]
+        targets = [solved(number, self.detached_targets) for number in self._targets]
+        target = _stack(targets) if isinstance(self.target, tuple) else targets[0]
+        return Frames(_stack(inputs), target)
+
+    def _approximated_frames(self, frames: State) -> dict[int, State]:
+        if not self.approximating or self.approximation is None:
+            return {}
+        stack = jax.lax.stop_gradient(self.approximation(trees.take(frames, 0)))
+        expected = jax.tree.map(lambda leaf: (len(self.approximate), *leaf.shape[1:]), frames)
+        if trees.shapes(stack) != expected:
+            raise ValueError(
+                f"`approximation` returns shape {trees.shapes(stack)}, but the frames in "
+                f"`approximate` have {expected}."
             )
-            return jax.tree.map(lambda *a: jnp.stack(a), *map(pick, numbers)) if numbers else None
-
-        target = gather(self._targets, self.detached_targets, {})
-        target = target if isinstance(self.target, tuple) else trees.take(target, 0)
-        return Frames(gather(self.inputs, self.detached_inputs, made), target)
+        stack = trees.cast(stack, trees.dtype_of(frames))
+        return {frame: trees.take(stack, row) for row, frame in enumerate(self.approximate)}
 
 
-class _Sweep(eqx.Module):
-    """The backward sweep, which picks up each frame's cotangent as it passes."""
+@prepare.register
+def _prepare_rollout(rollout: Rollout, xs: PyTree[Array]) -> AbstractOracle:
+    approximation = rollout.approximation
+    if approximation is not None:
+        approximation = snapshot(approximation, trees.like_sample(xs))
+    return trees.replace(rollout, stepper=prepare(rollout.stepper, xs), approximation=approximation)
+
+
+class _BackwardSweep(eqx.Module):
+    """The pullback of a rollout, which picks up each frame's cotangent as it passes that frame."""
 
     through_selection: Callable
-    pullbacks: Pullback | None
+    pullbacks: Pullback | None  # One for each step, stacked on a leading axis.
     count: int = eqx.field(static=True)
 
     def __call__(self, w: Frames) -> Solution:
         (cotangents,) = self.through_selection(w)
 
-        def step(later: State, frame: tuple[Pullback, State]):
-            gradient = frame[0](later)
-            return trees.add(gradient.value, frame[1]), gradient.status
+        def step(later: State, frame: tuple[Pullback, State]) -> tuple[State, Int[Array, ""]]:
+            pullback, own = frame
+            gradient = pullback(later)
+            return trees.add(gradient.value, own), gradient.status
 
         last = trees.take(cotangents, self.count)
         if self.pullbacks is None:
             return Solution(last)
         earlier = trees.take(cotangents, slice(self.count))
-        gradient, status = jax.lax.scan(step, last, (self.pullbacks, earlier), reverse=True)
-        return Solution(gradient, _first(status[::-1]))
+        gradient, statuses = jax.lax.scan(step, last, (self.pullbacks, earlier), reverse=True)
+        return Solution(gradient, _first(statuses[::-1]))
+
+
+def _over(oracle: AbstractOracle, interval: float) -> AbstractOracle:
+    """The oracle advancing by this interval, through any wrappers around it."""
+    check_positive("interval", interval)
+    if isinstance(oracle, tasks.AbstractWrapper):
+        return oracle.map_inner(lambda inner: _over(inner, interval))
+    if not isinstance(oracle, AbstractTimeOracle):
+        raise TypeError(
+            f"A {type(oracle).__name__} has no time to divide. Leave out `interval` to make each "
+            "frame by one solve of it."
+        )
+    return oracle.over(interval)
 
 
 def _frame_numbers(name: str, frames: Iterable[int]) -> tuple[int, ...]:
@@ -290,6 +328,10 @@ def _constant(frames: State, _: State) -> State:
     return frames
 
 
+def _stack(states: list[State]) -> State | None:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states) if states else None
+
+
 def _stack_one(state: State) -> State:
     return jax.tree.map(lambda a: a[None], state)
 
@@ -299,4 +341,5 @@ def _join(first: State, second: State) -> State:
 
 
 def _first(statuses: Statuses) -> Int[Array, ""]:
+    """The first failure, or `OK` if there is none."""
     return statuses[jnp.argmax(statuses != 0)]

@@ -1,48 +1,32 @@
 """Oracles made from other oracles."""
 
 from collections.abc import Callable
+from typing import Self
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from ..core import trees
 from ..core.arguments import check_count, check_type
 from ..core.status import Solution, Status
 from ..fields.resampling import resample
+from . import tasks
 from .calls import Pullback, checked_jvp, checked_solve, checked_vjp
-from .protocol import AbstractOracle
+from .protocol import AbstractOracle, GridLayout, prepare
+from .tasks import AbstractTask, AbstractWrapper
+
+Field = Float[Array, " *shape"]
 
 
-class _AbstractWrapper(AbstractOracle):
-    """Has the same task as the oracle inside it."""
-
-    oracle: eqx.AbstractVar[AbstractOracle]
-
-    @property
-    def noise(self) -> float:
-        return self.oracle.noise
-
-    @property
-    def calls_solver(self) -> bool:
-        return self.oracle.calls_solver
-
-    @property
-    def detaches(self) -> bool:
-        return self.oracle.detaches
-
-    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
-        return self.oracle.split(x, value)
-
-
-class Resampled(_AbstractWrapper):
-    """Solves on a built-in oracle's grid, for inputs and outputs on another.
+class Resampled(AbstractWrapper):
+    """Solves on a built-in oracle's grid, for inputs and outputs that lie on another.
 
     A coarse oracle made this way can lend its gradient to a fine one.
 
     Args:
-        oracle: One that has a `grid`.
-        num_points: Points on each axis of the inputs and outputs.
+        oracle: A built-in solver or a spectral equation, alone or inside a `Rollout` or a wrapper.
+        num_points: The points on each axis of the inputs and outputs.
     """
 
     oracle: AbstractOracle
@@ -51,61 +35,67 @@ class Resampled(_AbstractWrapper):
     def __init__(self, oracle: AbstractOracle, num_points: int):
         check_type("oracle", oracle, AbstractOracle, "Burgers(256)")
         check_count("num_points", num_points)
-        self.oracle, self.num_points = oracle, num_points
-        if self.oracle.grid is None:
-            raise TypeError(f"This {type(self.oracle).__name__} has no grid to resample from.")
+        if tasks.grid_of(oracle) is None:
+            raise TypeError(f"This {type(oracle).__name__} has no grid to resample from.")
+        self.oracle = oracle
+        self.num_points = num_points
 
     @property
-    def has_vjp(self) -> bool:
-        return self.oracle.has_vjp
+    def grid(self) -> GridLayout:
+        return self._inner_grid._replace(num_points=self.num_points)
 
-    @property
-    def has_jvp(self) -> bool:
-        return self.oracle.has_jvp
+    def solve(self, x: Field) -> Solution:
+        return _map_value(self._outward, checked_solve(self.oracle, self._inward(x)))
 
-    def inputs_only(self) -> AbstractOracle:
-        return self._rewrap(self.oracle.inputs_only())
-
-    def detach_target(self) -> AbstractOracle:
-        inner = self.oracle.detach_target()
-        return self._rewrap(inner) if inner.grid else super().detach_target()
-
-    def _rewrap(self, inner: AbstractOracle) -> AbstractOracle:
-        return Resampled(inner, self.num_points) if inner.grid else inner
-
-    def _inward(self, x: Array) -> Array:
-        grid = self.oracle.grid
-        assert grid is not None
-        return resample(x, (grid.num_points,) * grid.num_dims, periodic=grid.periodic)
-
-    def _outward(self, value: PyTree[Array]) -> PyTree[Array]:
-        grid = self.oracle.grid
-        assert grid is not None
-        shape = (self.num_points,) * grid.num_dims
-        stride, rest = divmod(grid.num_points, self.num_points)
-        if grid.periodic and not rest:  # The points are shared: take the values as they are.
-            return trees.take(value, (..., *[slice(None, None, stride)] * grid.num_dims))
-        return jax.tree.map(lambda a: resample(a, shape, periodic=grid.periodic), value)
-
-    def solve(self, x: Array) -> Solution:
-        return _mapped(self._outward, checked_solve(self.oracle, self._inward(x)))
-
-    def solve_vjp(self, x: Array) -> tuple[Solution, Pullback]:
-        inner, through_inward = jax.vjp(self._inward, x)
-        solution, through_solve = checked_vjp(self.oracle, inner)
+    def solve_vjp(self, x: Field) -> tuple[Solution, Pullback]:
+        inner_x, through_inward = jax.vjp(self._inward, x)
+        solution, through_solve = checked_vjp(self.oracle, inner_x)
         value, through_outward = jax.vjp(self._outward, solution.value)
         pullback = jax.tree_util.Partial(_chain, through_outward, through_solve, through_inward)
         return Solution(value, solution.status), pullback
 
-    def solve_jvp(self, x: Array, v: Array) -> tuple[Solution, Solution]:
+    def solve_jvp(self, x: Field, v: Field) -> tuple[Solution, Solution]:
         solution, tangent = checked_jvp(self.oracle, self._inward(x), self._inward(v))
-        return _mapped(self._outward, solution), _mapped(self._outward, tangent)
+        return _map_value(self._outward, solution), _map_value(self._outward, tangent)
 
-    def advice(self, x: Array, status: Status) -> str:
+    def advice(self, x: Field, status: Status) -> str:
         return self.oracle.advice(self._inward(x), status)
 
+    def refined(self) -> AbstractOracle | None:
+        refined = self.oracle.refined()
+        if isinstance(refined, Resampled):  # Passing through the old grid would lose detail.
+            refined = refined.oracle
+        return None if refined is None else trees.replace(self, oracle=refined)
 
-class BorrowedGradient(_AbstractWrapper):
+    def for_search(self, clean_model_input: Field) -> AbstractOracle:
+        return super().for_search(self._inward(clean_model_input))
+
+    @property
+    def _inner_grid(self) -> GridLayout:
+        grid = tasks.grid_of(self.oracle)
+        assert grid is not None
+        return grid
+
+    def _inward(self, x: Field) -> Field:
+        grid = self._inner_grid
+        return resample(x, (grid.num_points,) * grid.num_dims, periodic=grid.periodic)
+
+    def _outward(self, value: PyTree[Field]) -> PyTree[Field]:
+        grid = self._inner_grid
+        stride, remainder = divmod(grid.num_points, self.num_points)
+        if grid.periodic and remainder == 0:  # The points are shared, so take the values there.
+            return trees.take(value, (..., *[slice(None, None, stride)] * grid.num_dims))
+        shape = (self.num_points,) * grid.num_dims
+        return jax.tree.map(lambda field: resample(field, shape, periodic=grid.periodic), value)
+
+
+@prepare.register
+def _prepare_resampled(wrapper: Resampled, xs: PyTree[Array]) -> AbstractOracle:
+    inner_x = jax.eval_shape(lambda x: wrapper._inward(x), trees.like_sample(xs))
+    return wrapper.map_inner(lambda oracle: prepare(oracle, trees.like_batch(inner_x)))
+
+
+class BorrowedGradient(AbstractWrapper):
     """Takes values from one oracle, and derivatives from a cheaper one.
 
     Errors and labels stay those of `oracle`. Only the direction of the search is approximate.
@@ -119,11 +109,15 @@ class BorrowedGradient(_AbstractWrapper):
     lender: AbstractOracle
 
     def __init__(self, oracle: AbstractOracle, lender: AbstractOracle):
-        self.oracle, self.lender = oracle, lender
-        for name in ("oracle", "lender"):
-            check_type(name, getattr(self, name), AbstractOracle, "FunctionOracle(function)")
-        if not self.lender.has_vjp:
+        check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
+        check_type("lender", lender, AbstractOracle, "FunctionOracle(function)")
+        if not lender.has_vjp:
             raise ValueError("`lender` has no VJP to lend.")
+        self.oracle = oracle
+        self.lender = lender
+
+    def map_inner(self, transform: Callable[[AbstractOracle], AbstractOracle]) -> Self:
+        return trees.replace(self, oracle=transform(self.oracle), lender=transform(self.lender))
 
     @property
     def has_vjp(self) -> bool:
@@ -137,26 +131,9 @@ class BorrowedGradient(_AbstractWrapper):
     def exact_derivatives(self) -> bool:
         return False
 
-    def inputs_only(self) -> AbstractOracle:
-        inner = self.oracle.inputs_only()
-        return BorrowedGradient(inner, self.lender.inputs_only()) if inner.calls_solver else inner
-
-    def detach_target(self) -> AbstractOracle:
-        if not self.oracle.inputs_only().calls_solver:
-            return self.oracle.detach_target()
-        return BorrowedGradient(self.oracle, self.lender.detach_target())
-
-    def prepare(self, xs: PyTree[Array]) -> int:
-        return max(self.oracle.prepare(xs), self.lender.prepare(xs))
-
-    def refined(self) -> AbstractOracle | None:
-        return self.oracle.refined()
-
-    def solve(self, x: PyTree[Array]) -> Solution:
-        return self.oracle.solve(x)
-
     def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
-        solution, (lent, pullback) = self.solve(x), checked_vjp(self.lender, x)
+        solution = self.solve(x)
+        lent, pullback = checked_vjp(self.lender, x)
         if trees.shapes(lent.value) != trees.shapes(solution.value):
             raise ValueError(
                 f"`lender` returns shape {trees.shapes(lent.value)}, but `oracle` returns "
@@ -165,15 +142,29 @@ class BorrowedGradient(_AbstractWrapper):
         return solution, pullback
 
     def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
-        return self.solve(x), checked_jvp(self.lender, x, v)[1]
+        _, tangent = checked_jvp(self.lender, x, v)
+        return self.solve(x), tangent
 
-    def advice(self, x: PyTree[Array], status: Status) -> str:
-        return self.oracle.advice(x, status)
+    # A lender that is a plain function cannot leave out a part of a task, so both stay whole.
+
+    def inputs_only(self) -> AbstractOracle:
+        if tasks.model_reads_input(self.lender) and not tasks.model_reads_input(self.oracle):
+            return AbstractTask.inputs_only(self)
+        return super().inputs_only()
+
+    def detach_target(self) -> AbstractOracle:
+        if tasks.model_reads_input(self.lender):
+            return AbstractTask.detach_target(self)
+        return super().detach_target()
 
 
-def _mapped(fn: Callable, solution: Solution) -> Solution:
+def _map_value(fn: Callable, solution: Solution) -> Solution:
     return Solution(fn(solution.value), solution.status)
 
 
 def _chain(last: Callable, middle: Pullback, first: Callable, w: PyTree[Array]) -> Solution:
-    return _mapped(lambda v: first(v)[0], middle(*last(w)))
+    """Pulls w back through three functions, of which the outer two come from `jax.vjp`."""
+    (inner_w,) = last(w)
+    gradient = middle(inner_w)
+    (value,) = first(gradient.value)
+    return Solution(value, gradient.status)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Key, PRNGKeyArray
 from ..constraints.protocol import AbstractConstraint
 from ..core.arguments import check_count
 from ..core.keys import sample_keys
+from ..execution.tracing import call_compiled
 from ..oracles.labels import Labelled, describe_failures, label
 from ..oracles.protocol import AbstractOracle
 from ..training.history import TrainResult
@@ -84,7 +85,7 @@ class Problem:
         if shifted is not None and shifted not in self.shifted:
             raise ValueError(f"`shifted` must be one of {list(self.shifted)}, not {shifted!r}.")
         sampler = self.sampler if shifted is None else self.shifted[shifted]
-        return _draw(sampler, sample_keys(key, count))
+        return call_compiled(_draw, sampler, sample_keys(key, count))
 
     def suite(self, name: str, count: int = 32) -> dict[str, Float[Array, "count *shape"]]:
         """The inputs of each set in a suite, by the set's title. Every call gives the same ones.
@@ -99,7 +100,7 @@ class Problem:
         if name not in suites:
             raise ValueError(f"The suite must be one of {list(suites)}, not {name!r}.")
         return {
-            title: _draw(sampler, _keys_from_seed(_seed(name, title), count))
+            title: call_compiled(_draw, sampler, _keys_from_seed(_seed(name, title), count))
             for title, sampler in suites[name].items()
         }
 
@@ -148,7 +149,6 @@ def _keys_from_seed(seed: np.ndarray, count: int) -> Key[Array, " count"]:
     return sample_keys(jax.random.key(seed), count)
 
 
-@eqx.filter_jit
 def _draw(sampler: Sampler, keys: Key[Array, " count"]) -> Float[Array, "count *shape"]:
     """Samplers that are `Partial`s of one function, with arrays as parameters, compile once."""
     return jax.vmap(sampler)(keys)

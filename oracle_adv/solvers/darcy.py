@@ -16,7 +16,9 @@ from ..core.measures import relative_error
 from ..core.norms import norm
 from ..core.status import Solution, Status, first_failure, require
 from ..fields.resampling import resample
-from ..oracles.protocol import AbstractJaxOracle, GridLayout, check_input_shape
+from ..oracles.jax_oracle import AbstractJaxOracle
+from ..oracles.protocol import AbstractGridOracle, GridLayout, check_input_shape
+from ..oracles.wrappers import Resampled
 from .conjugate_gradients import ConjugateGradients
 from .linear_solves import solve_definite
 from .poisson import inverse_laplacian
@@ -42,7 +44,7 @@ def _max_contrast(a: Field) -> float:
     return (1.2e-3 / float(jnp.finfo(a.dtype).eps)) ** 2
 
 
-class Darcy(AbstractJaxOracle):
+class Darcy(AbstractJaxOracle, AbstractGridOracle):
     """Steady flow through a porous medium, as a map from the permeability a to the pressure u.
 
     ```text
@@ -124,6 +126,9 @@ class Darcy(AbstractJaxOracle):
         if source.ndim > 0:
             source = resample(source, (num_points, num_points), periodic=False)
         return dataclasses.replace(self, num_points=num_points, source=source)
+
+    def refined(self) -> Resampled:
+        return Resampled(self.finer(), self.num_points)
 
     def evaluate(self, x: Field, *, forward_mode: bool) -> Solution:
         check_input_shape(self, x, self.shape)

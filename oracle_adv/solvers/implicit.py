@@ -14,7 +14,9 @@ from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.norms import nonzero, norm
 from ..core.status import Solution, Status, require
-from ..oracles.protocol import AbstractJaxOracle
+from ..execution.snapshots import snapshot
+from ..oracles.jax_oracle import AbstractJaxOracle, prepare_own_class
+from ..oracles.protocol import AbstractOracle, prepare
 from .linear_solves import LinearMap, approximate_inverse, solve_linear
 
 Vector = Float[Array, " size"]
@@ -61,8 +63,7 @@ class ImplicitOracle(AbstractJaxOracle):
             check_positive("tolerance", self.tolerance)
 
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
-        guess = self.guess(x) if callable(self.guess) else self.guess
-        guess = jax.lax.stop_gradient(trees.cast(guess, trees.dtype_of(x)))
+        guess = _first_guess(self.guess, x)
 
         def flat_residual(u: Vector) -> Vector:
             value = trees.flatten(self.residual(trees.unflatten(u, guess), x)).astype(u.dtype)
@@ -113,6 +114,21 @@ class ImplicitOracle(AbstractJaxOracle):
         if status != Status.NOT_CONVERGED:
             return ""
         return "There may be no root near the guess. Try a better `guess` or `linear_solver`."
+
+
+@prepare.register
+def _prepare_implicit(oracle: ImplicitOracle, xs: PyTree[Array]) -> AbstractOracle:
+    if type(oracle) is not ImplicitOracle:
+        return prepare_own_class(oracle, xs)
+    x = trees.like_sample(xs)
+    guess = snapshot(oracle.guess, x) if callable(oracle.guess) else oracle.guess
+    u = jax.eval_shape(lambda x: _first_guess(guess, x), x)
+    return trees.replace(oracle, residual=snapshot(oracle.residual, u, x), guess=guess)
+
+
+def _first_guess(guess: PyTree[Array] | Callable, x: PyTree[Array]) -> PyTree[Array]:
+    value = guess(x) if callable(guess) else guess
+    return jax.lax.stop_gradient(trees.cast(value, trees.dtype_of(x)))
 
 
 def _max_norm(v: Vector) -> Float[Array, ""]:

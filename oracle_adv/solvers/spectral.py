@@ -15,9 +15,22 @@ from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.norms import norm
 from ..core.status import Solution, Status
+from ..execution.snapshots import stamp
+from ..execution.tracing import call_compiled, has_user_code
 from ..fields.resampling import resample
-from ..oracles.protocol import AbstractJaxOracle, AbstractTimeOracle, GridLayout, check_input_shape
+from ..oracles.jax_oracle import AbstractJaxOracle, StampedOracle, prepare_own_class
+from ..oracles.protocol import (
+    AbstractGridOracle,
+    AbstractOracle,
+    AbstractTimeOracle,
+    GridLayout,
+    check_input_shape,
+    prepare,
+    prepare_for_one,
+)
 from ..oracles.rollout import Rollout
+from ..oracles.tasks import AbstractWrapper
+from ..oracles.wrappers import Resampled
 from .etdrk4 import to_real
 from .fourier_grid import Field, FourierGrid, Spectrum
 from .stepping import fixed_step_count, integrate
@@ -26,7 +39,7 @@ _CHECKPOINT_BYTES = 2**26
 _MIN_CHECKPOINTS = 16
 
 
-class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
+class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOracle):
     """The base class for an equation du/dt = L u + N(u) on a periodic grid.
 
     An instance is an oracle that maps u(0) to u(`time`). L is a linear operator that is diagonal
@@ -170,6 +183,9 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
             max_steps=4 * self.max_steps,
         )
 
+    def refined(self) -> Resampled:
+        return Resampled(self.finer(), self.num_points)
+
     def over(self, interval: float) -> Self:
         """The same equation up to the time `interval`, with that share of the checkpoints."""
         available = self._num_checkpoints()
@@ -181,11 +197,9 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         solution, _ = self._integrate(x, forward_mode=forward_mode)
         return solution
 
-    @eqx.filter_jit
     def num_steps(self, x: Field) -> Int[Array, ""]:
         """How many time steps this input takes, rejected ones included."""
-        _, num_steps = self._integrate(trees.as_floats(x, "x"), forward_mode=False)
-        return num_steps
+        return call_compiled(_count_steps, *prepare_for_one(self, x))
 
     def frames(self, x: Field, interval: float) -> Float[Array, "frames *shape"]:
         """The states at the times 0, `interval`, 2 `interval`, ..., `time`, stacked on axis 0.
@@ -286,3 +300,35 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle):
         x_hat = jnp.fft.fftn(x.astype(np.promote_types(x.dtype, np.complex64)), axes=axes)
         evolved = x_hat * jnp.exp(self.time * symbol).astype(x_hat.dtype)
         return jnp.fft.ifftn(jnp.where(is_dropped, evolved, 0), axes=axes).real
+
+
+def _count_steps(prepared: AbstractOracle, x: Field) -> Int[Array, ""]:
+    equation: Any = prepared
+    while isinstance(equation, AbstractWrapper):
+        equation = equation.oracle
+    _, num_steps = equation._integrate(x, forward_mode=False)
+    return num_steps
+
+
+@prepare.register
+def _prepare_equation(equation: AbstractSpectralPDE, xs: Field) -> AbstractOracle:
+    """Of a user's equation it is enough to trace the terms, which is far quicker than a solve."""
+    kind = type(equation)
+    if kind.evaluate is not AbstractSpectralPDE.evaluate or kind.split is not AbstractOracle.split:
+        return prepare_own_class(equation, xs)
+    if not has_user_code(equation):
+        return equation
+    probe = jax.tree_util.Partial(_all_terms, equation)
+    return StampedOracle(equation, stamp(probe, trees.like_sample(xs)))
+
+
+def _all_terms(equation: AbstractSpectralPDE, x: Field) -> tuple:
+    check_input_shape(equation, x, equation.shape)
+    grid = FourierGrid(
+        equation.num_dims, equation.num_points, jnp.asarray(equation.length, x.dtype)
+    )
+    u_hat = grid.to_spectral(x)
+    terms = (equation.linear(grid), equation.nonlinear(u_hat, grid), equation.source(grid))
+    if equation.dt is not None or type(equation).max_step is AbstractSpectralPDE.max_step:
+        return terms, equation.drift(u_hat, grid)
+    return terms, equation.drift(u_hat, grid), equation.max_step(u_hat, grid)

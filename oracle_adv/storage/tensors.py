@@ -95,7 +95,7 @@ def restore(tensors: Tensors, like: PyTree, path: str | os.PathLike, what: str) 
             )
         if isinstance(leaf, bool | int | float | complex):
             return value.item()
-        return np.array(value) if isinstance(leaf, np.ndarray) else jnp.asarray(value)
+        return np.array(value) if isinstance(leaf, np.ndarray) else jax.device_put(value)
 
     return jax.tree.map_with_path(fill, like)
 

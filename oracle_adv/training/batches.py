@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.arguments import check_count, check_type
-from ..oracles.error_operator import ErrorOperator
+from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 from .arguments import as_single_key, choose_source
 from .pool import Pool
@@ -56,7 +56,7 @@ def attacked_batches(
     source = choose_source(source)
     key = as_single_key(key)
     samples = Samples.checked(xs, constraint)
-    ErrorOperator(model, oracle).prepare(samples.inputs)
+    prepare_operator(ErrorOperator(model, oracle), samples.inputs)
     trainer = Trainer(_NO_OPTIMISER, oracle=oracle, constraint=constraint, source=source)
     clean = samples.label(oracle, samples.size).pairs if source.keeps_label else None
     pool = Pool(trainer, samples, clean, rows_per_step=min(batch_size, samples.size))

@@ -10,7 +10,8 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ..checking.dataset import as_outputs
 from ..constraints.protocol import AbstractConstraint
 from ..core.batches import sample_size
-from ..execution.devices import Devices, as_mesh
+from ..execution.devices import Devices, as_mesh, off_other_meshes
+from ..execution.tracing import trace_scope
 from ..fitting.losses import Loss, RelativeLoss
 from ..fitting.optimiser import Schedule, linear_decay, soap
 from ..oracles.error_operator import ErrorOperator
@@ -28,6 +29,7 @@ from .step import Trainer
 from .trials import TRIED, behaviour, same_labels
 
 
+@trace_scope()
 def train(
     model: Any,
     oracle: AbstractOracle | None,
@@ -108,6 +110,7 @@ def train(
     learning_rate = arguments.choose_learning_rate(learning_rate, optimiser)
     source = arguments.choose_source(source)
     replay = arguments.choose_replay(replay, source, constraint)
+    model, oracle, key = off_other_meshes((model, oracle, key))
     key = arguments.as_single_key(key)
     samples = Samples.checked(xs, constraint)
     outputs = None if outputs is None else as_outputs(outputs, samples.inputs)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, UInt32
 from ..core import trees
 from ..core.status import Status
 from ..oracles.labels import Labelled, describe_failures
+from ..oracles.protocol import prepare
 from .replay import Replay
 from .samples import Samples
 from .sources import Draw
@@ -70,7 +71,7 @@ class Pool:
 
         memory = None
         if samples.radii is not None and self.oracle is not None:
-            self.oracle.prepare(samples.inputs)
+            prepare(self.oracle, samples.inputs)  # So that failures name rows of the whole set.
             memory = jax.tree.map(np.array, trainer.init_memory(samples.inputs, samples.radii))
         self.state = PoolState(
             loss=np.zeros(samples.size), status=np.zeros(samples.size, np.int32), memory=memory

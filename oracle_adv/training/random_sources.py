@@ -14,6 +14,7 @@ from ..core.arguments import check_share
 from ..core.norms import normalise
 from ..fields.sampler import random_field
 from ..fields.spectra import GaussianSpectrum, MaternSpectrum, Modes
+from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator
 from ..oracles.labels import label_one
 from .sources import AbstractSource, Draw, with_jitter
@@ -33,11 +34,11 @@ class _AbstractRandom(AbstractSource):
             direction = jnp.abs(direction)
         perturbation = region.boundary(direction, steepest=False)
         x = trees.nan_unless(region.valid, region.input(perturbation))
-        oracle = error.oracle.inputs_only() if self.keeps_label else error.oracle
+        oracle = tasks.inputs_only(error.oracle) if self.keeps_label else error.oracle
         return Draw(
             pair=label_one(oracle, x),
             input=x,
-            num_solves=jnp.int32(1 if oracle.calls_solver else 0),
+            num_solves=jnp.int32(1 if tasks.calls_solver(oracle) else 0),
             memory=None,
         )
 

@@ -12,6 +12,7 @@ from ..core.errors import Argument, ArgumentError
 from ..core.progress import progress_bar
 from ..core.status import Status, valid_mean
 from ..execution.devices import agree, local, replicate, writes
+from ..execution.tracing import outside_trace_scope
 from .checkpoint import Checkpoint, Saved
 from .history import Epoch, TrainResult
 from .limits import Limits, Spent
@@ -182,7 +183,7 @@ class Run:
             rows,
             epoch=self.shuffle.epoch,
             warned=any(epoch.num_failed for epoch in self.history),
-            stacklevel=5,  # Past this method, `step`, `finish` and `train`.
+            stacklevel=6,  # Past this method, `step`, `finish`, `train` and its decorator.
         )
         # Earlier, weights that are not finite show in the next step's loss.
         if is_last and not self._has_finite_weights():
@@ -208,7 +209,8 @@ class Run:
         is_due = is_last or self.shuffle.epoch % self.evaluate_every == 0
         if self.evaluate is None or not is_due:
             return None
-        figures = self.evaluate(self.model)
+        with outside_trace_scope():
+            figures = self.evaluate(self.model)
         if not isinstance(figures, Mapping):
             raise TypeError("`evaluate` must return a mapping from names to numbers.")
         return {name: float(value) for name, value in figures.items()}

@@ -1,7 +1,7 @@
 """The pure training step: draw pairs against the current model, then update the model on them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,14 +13,17 @@ from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import AbstractConstraint, Region, without_radius
 from ..core import trees
-from ..core.frameworks import check_model, is_frozen
+from ..core.frameworks import check_model, inference, is_frozen
 from ..core.status import Status, first_failure, require
 from ..execution.chunks import map_samples
 from ..execution.devices import as_mesh
+from ..execution.snapshots import Stamped, stamp
+from ..execution.switches import host_switches
+from ..execution.tracing import call_compiled, has_user_code, trace_scope
 from ..fitting.losses import Loss, RelativeLoss
 from ..fitting.optimiser import Schedule
 from ..fitting.updates import FitState, fit
-from ..oracles.error_operator import ErrorOperator
+from ..oracles.error_operator import ErrorOperator, prepare_operator, residual
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
 from .sources import AbstractSource, Draw, Reuse
@@ -124,7 +127,7 @@ class Trainer(eqx.Module):
 
     def init_memory(self, xs: PyTree[Array], radii: Float[Array | np.ndarray, " batch"]) -> Any:
         """The source's memory before its first draw, for a batch of clean inputs and radii."""
-        return _init_memory(self.source, self._shared_constraint(), xs, radii)
+        return call_compiled(_init_memory, self.source, self._shared_constraint(), xs, radii)
 
     def region(self, x: PyTree[Array], radius: Float[Array, ""]) -> Region:
         """The constraint around one clean input."""
@@ -150,6 +153,7 @@ class Trainer(eqx.Module):
         return without_radius(self.constraint)
 
 
+@trace_scope()
 def train_step(
     trainer: Trainer,
     state: TrainState,
@@ -180,31 +184,35 @@ def train_step(
         draw = None
         pairs, replay = batch, None
     weights, frozen = trainer.partition(state.model)
-    fitted, losses = _compiled_fit(
-        FitState(weights, state.optimiser_state),
+    recipe = _Recipe(frozen, trainer.loss, trainer.schedule)
+    behaviour = None
+    if has_user_code((weights, recipe)):
+        probe = jax.tree_util.Partial(_try_recipe, recipe, weights)
+        behaviour = stamp(probe, trees.like_sample(pairs))
+    fitted, losses = call_compiled(
+        _fit,
+        Stamped((trainer.optimiser, recipe, FitState(weights, state.optimiser_state)), behaviour),
         pairs,
-        frozen=frozen,
-        loss=trainer.loss,
-        optimiser=trainer.optimiser,
-        batch_size=trainer.batch_size,
-        replay=replay,
-        schedule=trainer.schedule,
-        span=span,
-        mesh=trainer.devices,
+        replay,
+        span,
+        trainer.batch_size,
+        trainer.devices,
     )
     state = TrainState(eqx.combine(fitted.weights, frozen), fitted.optimiser_state)
     return state, StepReport(loss=losses, status=pairs.status, draw=draw)
 
 
+@trace_scope()
 def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
     """Has the trainer's source draw one pair for each seed, against this model."""
     if trainer.oracle is None:
         raise ValueError(_NOT_ADVERSARIAL)
     if trainer.source.keeps_label and seeds.clean is None:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
+    error = prepare_operator(ErrorOperator(model, trainer.oracle), seeds.inputs)
     return map_samples(
         _draw_one,
-        (trainer, ErrorOperator(model, trainer.oracle)),
+        (trainer.source, trainer._shared_constraint(), error),
         seeds.inputs,
         seeds.radii,
         seeds.memory,
@@ -214,11 +222,13 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
         chunk_size=None,
         devices=trainer.devices,
         fixed_size=True,
+        real=seeds.real,
+        staged=bool(host_switches(error)),  # A run draws thousands of chunks.
     )
 
 
 def _draw_one(
-    shared: tuple[Trainer, ErrorOperator],
+    shared: tuple[AbstractSource, AbstractConstraint, ErrorOperator],
     x: PyTree[Array],
     radius: Float[Array, ""],
     memory: Any,
@@ -226,9 +236,12 @@ def _draw_one(
     clean: Labelled,
     real: Bool[Array, ""] | None,
 ) -> Draw:
-    trainer, error = shared
-    draw = trainer.source.draw(error, trainer.region(x, radius), memory, key)
-    if trainer.source.keeps_label:
+    source, constraint, error = shared
+    region = Region(constraint, x, radius)
+    draw = source.draw(error, region, memory, key)
+    status = first_failure(require(region.valid, Status.INVALID_INPUT), draw.pair.status)
+    draw = trees.replace(draw, pair=trees.replace(draw.pair, status=status))
+    if source.keeps_label:
         status = first_failure(draw.pair.status, clean.status)
         draw = trees.replace(draw, pair=Labelled(draw.pair.model_inputs, clean.labels, status))
     if real is not None:
@@ -241,7 +254,45 @@ def _draw_one(
     return draw
 
 
-_compiled_fit = eqx.filter_jit(fit)
+class _Recipe(NamedTuple):
+    """The parts of an update that may hold user code: the model but for its weights, and more."""
+
+    frozen: Any
+    loss: Loss
+    schedule: Schedule | None
+
+
+def _try_recipe(recipe: _Recipe, weights: PyTree, pair: Labelled) -> tuple:
+    """Runs all that code once, which is much quicker to trace than the updates themselves."""
+    prediction = inference(eqx.combine(weights, recipe.frozen))(pair.model_inputs)
+    residual(prediction, pair.labels)  # It refuses shapes that a user's loss would broadcast.
+    loss = recipe.loss(prediction, pair.labels)
+    with jax.numpy_dtype_promotion("standard"):
+        factor = None if recipe.schedule is None else recipe.schedule(jnp.float32(pair.status))
+    return loss, factor
+
+
+def _fit(
+    stamped: Stamped,
+    pairs: Labelled,
+    replay: Labelled | None,
+    span: Float[Array, " 2"] | None,
+    batch_size: int,
+    mesh: Mesh | None,
+) -> tuple[FitState, Float[Array, " batch"]]:
+    optimiser, recipe, state = stamped.value
+    return fit(
+        state,
+        pairs,
+        frozen=recipe.frozen,
+        loss=recipe.loss,
+        optimiser=optimiser,
+        batch_size=batch_size,
+        replay=replay,
+        schedule=recipe.schedule,
+        span=span,
+        mesh=mesh,
+    )
 
 
 @eqx.filter_jit
@@ -249,7 +300,6 @@ def _init_optimiser(optimiser: optax.GradientTransformation, weights: PyTree) ->
     return optimiser.init(weights)
 
 
-@eqx.filter_jit
 def _init_memory(
     source: AbstractSource,
     constraint: AbstractConstraint,

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple, TypedDict
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
@@ -10,9 +9,12 @@ from jaxtyping import Array, Float, PyTree
 from ..core import trees
 from ..core.frameworks import inference
 from ..core.norms import norm
+from ..execution.snapshots import snapshot
+from ..execution.tracing import call_compiled
 from ..fields.power import perturbation_spectrum
 from ..oracles.error_operator import residual
 from ..oracles.labels import Labelled
+from ..oracles.tasks import grid_of
 from .pool import Pool, Rows
 from .samples import SURVEYED
 from .sources import Draw
@@ -43,7 +45,7 @@ class AttackWatch:
         self.clean = trees.take(pool.clean, slice(SURVEYED))
         self.inputs = trees.take(pool.samples.inputs, slice(SURVEYED))
         self.size = len(self.clean.status)
-        grid = None if pool.oracle is None else pool.oracle.grid
+        grid = grid_of(pool.oracle)
         self.num_dims = None if grid is None else grid.num_dims
         self.state = WatchState(
             gains=np.full(self.size, np.nan), inputs=jax.tree.map(np.array, self.inputs)
@@ -78,7 +80,10 @@ class AttackWatch:
         return AttackFigures(gain=gain, spectrum=tuple(spectrum.tolist()))
 
 
-@eqx.filter_jit
 def _errors(model: Any, pairs: Labelled) -> Float[Array, " batch"]:
-    model = inference(model)
+    model = snapshot(inference(model), trees.like_sample(pairs.model_inputs))
+    return call_compiled(_error_norms, model, pairs)
+
+
+def _error_norms(model: Any, pairs: Labelled) -> Float[Array, " batch"]:
     return jax.vmap(lambda pair: norm(residual(model(pair.model_inputs), pair.labels)))(pairs)

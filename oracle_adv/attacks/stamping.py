@@ -1,0 +1,65 @@
+"""Sparing an attack a new trace when the user's objective, constraint and rule are unchanged."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from ..constraints.protocol import AbstractConstraint, Region, Scalar
+from ..core import trees
+from ..execution.snapshots import Stamped, stamp
+from ..execution.tracing import has_user_code
+from ..oracles.error_operator import Evaluation
+from .objectives import AbstractObjective
+from .rules import AbstractRule, Probe
+from .search import Search
+
+
+def stamp_parts(
+    search: Search, constraint: AbstractConstraint, x: PyTree
+) -> Stamped | tuple[Search, AbstractConstraint]:
+    """The search and the constraint, with a stamp for whichever of their parts hold user code.
+
+    Without a stamp they are still right, since `map_samples` then traces the whole attack.
+    """
+    objective, rule = search.landscape.objective, search.rule
+    if has_user_code(search.error) or not has_user_code((objective, constraint, rule)):
+        return search, constraint
+
+    stamps = []
+    radius = jax.ShapeDtypeStruct((), trees.dtype_of(x))
+    if has_user_code(objective):
+        current = jax.eval_shape(lambda x: search.landscape.error(x), x)
+        clean = jax.eval_shape(lambda x: search.error(x), x) if objective.needs_clean else None
+        stamps.append(stamp(jax.tree_util.Partial(_try_objective, objective), current, clean))
+    if has_user_code(constraint):
+        stamps.append(stamp(jax.tree_util.Partial(_try_constraint, constraint), x, radius))
+    if has_user_code(rule):
+        probe = jax.tree_util.Partial(_try_rule, rule, constraint, search.steps, jax.random.key(0))
+        stamps.append(stamp(probe, x, radius))
+    return Stamped((search, constraint), tuple(stamps))
+
+
+def _try_objective(
+    objective: AbstractObjective, current: Evaluation, clean: Evaluation | None
+) -> tuple:
+    return objective(current, clean), objective.power
+
+
+def _try_constraint(constraint: AbstractConstraint, x: PyTree[Array], radius: Scalar) -> tuple:
+    region, z = Region(constraint, x, radius), trees.flatten(x)
+    moves = [region.move(z, z, radius, steepest) for steepest in (True, False)]
+    points = [region.project(z), region.improve(z, z, radius), region.input(z)]
+    return moves, points, region.unit, region.valid, region.constraint.norm(z)
+
+
+def _try_rule(
+    rule: AbstractRule,
+    constraint: AbstractConstraint,
+    steps: int,
+    key: PRNGKeyArray,
+    x: PyTree[Array],
+    radius: Scalar,
+) -> tuple:
+    region, z = Region(constraint, x, radius), trees.flatten(x)
+    probe = Probe(z=z, value=radius, gradient=jnp.flip(z), weight=-radius)
+    return rule.step(region, probe, rule.init(region, steps), key)

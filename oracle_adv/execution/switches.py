@@ -1,0 +1,49 @@
+"""Sparing host code the samples whose results are not wanted.
+
+A compiled program has a fixed number of rows. Some may be padding, or samples that have finished
+while others go on. Inside XLA such rows cost next to nothing, so they are computed and ignored. A
+solver outside JAX may take an hour for each, so it carries a switch that tells it which to skip.
+"""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, ArrayLike, Bool, PyTree
+
+T = TypeVar("T")
+
+
+class HostSwitch(eqx.Module):
+    """Marks a part of a model or an oracle that runs outside JAX.
+
+    Attributes:
+        on: Whether this sample's result is wanted. `None` means that it always is.
+        workers: How many samples the host code can work on at once.
+    """
+
+    on: Bool[Array, ""] | None = None
+    workers: int = eqx.field(default=1, static=True)
+
+
+def only_if(wanted: Bool[ArrayLike, ""], tree: T) -> T:
+    """A copy of the tree, whose host code skips this sample unless it is `wanted`."""
+
+    if wanted is True:
+        return tree
+
+    def restrict(node: Any) -> Any:
+        if not _is_switch(node):
+            return node
+        return HostSwitch(wanted if node.on is None else node.on & wanted, node.workers)  # pyright: ignore
+
+    return jax.tree.map(restrict, tree, is_leaf=_is_switch)
+
+
+def host_switches(tree: PyTree) -> list[HostSwitch]:
+    """All the switches in a tree. There are none if it runs wholly in JAX."""
+    return list(filter(_is_switch, jax.tree.leaves(tree, is_leaf=_is_switch)))
+
+
+def _is_switch(node: Any) -> bool:
+    return isinstance(node, HostSwitch)

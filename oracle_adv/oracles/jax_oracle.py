@@ -1,0 +1,133 @@
+"""Oracles that are written in JAX, whose derivatives follow by automatic differentiation."""
+
+import abc
+import functools
+from collections.abc import Callable, Hashable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.custom_batching
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+from ..core import trees
+from ..core.status import Solution, first_failure
+from ..execution.snapshots import stamp
+from ..execution.tracing import AbstractStamped, has_user_code
+from .autodiff import call_natively
+from .calls import Pullback, input_status
+from .protocol import AbstractOracle, prepare, prepare_for_one
+from .skipping import Skipping
+from .tasks import AbstractWrapper
+
+
+class AbstractJaxOracle(AbstractOracle):
+    """An oracle that JAX can differentiate. Implement `evaluate`; the protocol follows from it.
+
+    `jax.grad` of a call also reaches the oracle's own parameters, such as a viscosity.
+
+    Attributes:
+        skips_nan: Whether `evaluate` returns at once for an input that holds NaN, as one does after
+            an earlier failure. If not, it never sees such an input, on which a solver may raise or
+            loop for ever. It gets another sample of the same batch instead.
+    """
+
+    skips_nan: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
+        """G(x), written for `jax.jvp` if `forward_mode` is true, and for `jax.vjp` otherwise."""
+
+    def solve(self, x: PyTree[Array]) -> Solution:
+        value, status = self._value_and_status(x, forward_mode=False)
+        return Solution(value, status)
+
+    def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+        evaluate = functools.partial(self._value_and_status, forward_mode=False)
+        value, pullback, status = jax.vjp(evaluate, x, has_aux=True)
+        return Solution(value, status), jax.tree_util.Partial(_as_solution, pullback)
+
+    def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
+        evaluate = functools.partial(self._value_and_status, forward_mode=True)
+        value, tangent, status = jax.jvp(evaluate, (x,), (v,), has_aux=True)
+        return Solution(value, status), Solution(tangent)
+
+    def __call__(self, x: PyTree[Array]) -> PyTree[Array]:
+        if not self.has_vjp:
+            return super().__call__(x)
+        return call_natively(*prepare_for_one(self, x))
+
+    def _value_and_status(
+        self, x: PyTree[Array], *, forward_mode: bool
+    ) -> tuple[PyTree[Array], Int[Array, ""]]:
+        evaluate = functools.partial(self.evaluate, forward_mode=forward_mode)
+        solution = evaluate(x) if self.skips_nan else _avoiding_nan(evaluate, x)
+        return solution.value, solution.status
+
+
+def _as_solution(pullback: Callable, w: PyTree[Array]) -> Solution:
+    (gradient,) = pullback(w)
+    return Solution(gradient)
+
+
+def _avoiding_nan(evaluate: Callable[[PyTree[Array]], Solution], x: PyTree[Array]) -> Solution:
+    """Evaluates at a finite input. If the whole batch has none, it does not evaluate at all."""
+    safe = finite_or_substitute(x)
+    traced = eqx.filter_closure_convert(evaluate, safe)
+    blank = trees.zeros_like(jax.eval_shape(lambda: traced(safe)))
+    any_is_finite = trees.all_finite(_finite_sample(jax.lax.stop_gradient(x)))
+    solution = jax.lax.cond(any_is_finite, lambda x: traced(x), lambda _: blank, safe)
+    return Solution(solution.value, first_failure(input_status(x), solution.status))
+
+
+def finite_or_substitute(x: PyTree[Array]) -> PyTree[Array]:
+    """x if it is finite. Otherwise, under `vmap`, a sample of the batch that is."""
+    return trees.where(trees.all_finite(x), x, _finite_sample(jax.lax.stop_gradient(x)))
+
+
+@jax.custom_batching.custom_vmap
+def _finite_sample(x: PyTree[Array]) -> PyTree[Array]:
+    """x itself. Under `vmap`, one sample for the whole batch: a finite one if there is any."""
+    return x
+
+
+@_finite_sample.def_vmap
+def _finite_sample_of_batch(
+    size: int, is_batched: list[PyTree], xs: PyTree[Array]
+) -> tuple[PyTree[Array], PyTree[bool]]:
+    xs = trees.broadcast_unbatched(xs, is_batched[0], size)
+    first_finite = jnp.argmax(jax.vmap(trees.all_finite)(xs))
+    x = _finite_sample(trees.take(xs, first_finite))
+    return x, jax.tree.map(lambda _: False, x)
+
+
+class StampedOracle(AbstractWrapper, AbstractStamped):
+    """An oracle of a user's own class, with a stamp of how it behaves right now."""
+
+    oracle: AbstractOracle
+    stamp: Hashable = eqx.field(static=True)
+
+    def __init__(self, oracle: AbstractOracle, stamp: Hashable):
+        self.oracle = oracle
+        self.stamp = stamp
+
+
+@prepare.register
+def _already_prepared(oracle: StampedOracle, xs: PyTree[Array]) -> AbstractOracle:
+    return oracle
+
+
+@prepare.register
+def prepare_own_class(oracle: AbstractJaxOracle, xs: PyTree[Array]) -> AbstractOracle:
+    """Traces the solve of a user's class, since it may read more than its fields."""
+    if not has_user_code(oracle):
+        return oracle
+    behaviour = stamp(jax.tree_util.Partial(_solve_and_split, oracle), trees.like_sample(xs))
+    stamped = StampedOracle(oracle, behaviour)
+    return Skipping(stamped) if behaviour.calls_back else stamped
+
+
+def _solve_and_split(oracle: AbstractJaxOracle, x: PyTree[Array]) -> PyTree[Array]:
+    solution = oracle.evaluate(x, forward_mode=False)
+    return oracle.split(x, solution.value), solution.status

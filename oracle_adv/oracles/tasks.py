@@ -1,0 +1,297 @@
+"""Tasks, in which the solver makes the model's input too, and wrappers, which pass them on.
+
+Usually the model reads x and should predict G(x). In a `Rollout` it reads frames that the solver
+made. An attack can then save work in ways that only the task knows. The functions here ask any
+oracle such questions, and answer for those that are no task.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, PyTree
+
+from ..core import trees
+from ..core.status import Solution, Status
+from .calls import Pullback
+from .protocol import AbstractGridOracle, AbstractOracle, GridLayout, prepare
+
+
+class AbstractTask(AbstractOracle):
+    """An oracle whose solve gives the model's input as well as its target.
+
+    Implement `split` beside the methods of [`AbstractOracle`][oracle_adv.AbstractOracle]. The other
+    members have defaults that are always right, and that you can replace to save work.
+    """
+
+    @abc.abstractmethod
+    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
+        """What the model reads and what it should predict, from x and the value of its solve."""
+
+    def inputs_only(self) -> AbstractOracle:
+        """An oracle that does only the work that the model's input needs, and has no target."""
+        return _WithoutTarget(self)
+
+    def detach_target(self) -> AbstractOracle:
+        """This oracle, with no derivative through the target."""
+        return _WithConstantTarget(self)
+
+    def for_search(self, clean_model_input: PyTree[Array]) -> AbstractOracle:
+        """The cheaper oracle that an attack searches with, if this one `approximates`."""
+        return self
+
+    @property
+    def approximates(self) -> bool:
+        """Whether an attack searches with `for_search`, and solves this only for its result."""
+        return False
+
+    @property
+    def calls_solver(self) -> bool:
+        """Whether a solve counts in `num_solves`."""
+        return True
+
+    @property
+    def detaches(self) -> bool:
+        """Whether its derivatives leave out some outputs on purpose."""
+        return False
+
+    @property
+    def exact_derivatives(self) -> bool:
+        """Whether its derivatives are its own, and not borrowed from another solver."""
+        return True
+
+    @property
+    def grid(self) -> GridLayout | None:
+        """The regular grid that its fields lie on, if there is one."""
+        return None
+
+
+def model_reads_input(oracle: AbstractOracle) -> bool:
+    """Whether the model reads x itself, which is so unless the oracle has a `split` of its own."""
+    if isinstance(oracle, AbstractWrapper):
+        return model_reads_input(oracle.oracle)
+    return type(oracle).split is AbstractOracle.split or isinstance(oracle, NoSolve)
+
+
+def inputs_only(oracle: AbstractOracle) -> AbstractOracle:
+    """`AbstractTask.inputs_only`, for any oracle."""
+    if model_reads_input(oracle):
+        return NoSolve()
+    return oracle.inputs_only() if isinstance(oracle, AbstractTask) else _WithoutTarget(oracle)
+
+
+def detach_target(oracle: AbstractOracle) -> AbstractOracle:
+    """`AbstractTask.detach_target`, for any oracle."""
+    if model_reads_input(oracle):
+        return _Constant(oracle)
+    if isinstance(oracle, AbstractTask):
+        return oracle.detach_target()
+    return _WithConstantTarget(oracle)
+
+
+def for_search(oracle: AbstractOracle, clean_model_input: PyTree[Array]) -> AbstractOracle:
+    """`AbstractTask.for_search`, for any oracle."""
+    if isinstance(oracle, AbstractTask) and oracle.approximates:
+        return oracle.for_search(clean_model_input)
+    return oracle
+
+
+def approximates(oracle: AbstractOracle) -> bool:
+    """`AbstractTask.approximates`, for any oracle."""
+    return isinstance(oracle, AbstractTask) and oracle.approximates
+
+
+def calls_solver(oracle: AbstractOracle) -> bool:
+    """`AbstractTask.calls_solver`, for any oracle."""
+    return not isinstance(oracle, AbstractTask) or oracle.calls_solver
+
+
+def detaches(oracle: AbstractOracle) -> bool:
+    """`AbstractTask.detaches`, for any oracle."""
+    return isinstance(oracle, AbstractTask) and oracle.detaches
+
+
+def exact_derivatives(oracle: AbstractOracle) -> bool:
+    """`AbstractTask.exact_derivatives`, for any oracle."""
+    return not isinstance(oracle, AbstractTask) or oracle.exact_derivatives
+
+
+def grid_of(oracle: AbstractOracle | None) -> GridLayout | None:
+    """The regular grid of an oracle's fields, if it has one."""
+    return oracle.grid if isinstance(oracle, AbstractTask | AbstractGridOracle) else None
+
+
+class AbstractWrapper(AbstractTask):
+    """An oracle around another, which it equals in every respect that it does not override.
+
+    All forwarding is written here, so that no wrapper can forget a member.
+
+    Attributes:
+        oracle: The one inside.
+    """
+
+    oracle: eqx.AbstractVar[AbstractOracle]
+
+    def map_inner(self, transform: Callable[[AbstractOracle], AbstractOracle]) -> Self:
+        """The same wrapper around the transformed oracle."""
+        return trees.replace(self, oracle=transform(self.oracle))
+
+    @property
+    def has_vjp(self) -> bool:
+        return self.oracle.has_vjp
+
+    @property
+    def has_jvp(self) -> bool:
+        return self.oracle.has_jvp
+
+    def solve(self, x: PyTree[Array]) -> Solution:
+        return self.oracle.solve(x)
+
+    def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+        return self.oracle.solve_vjp(x)
+
+    def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
+        return self.oracle.solve_jvp(x, v)
+
+    @property
+    def noise(self) -> float:
+        return self.oracle.noise
+
+    def advice(self, x: PyTree[Array], status: Status) -> str:
+        return self.oracle.advice(x, status)
+
+    def refined(self) -> AbstractOracle | None:
+        return self.oracle.refined()
+
+    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
+        return self.oracle.split(x, value)
+
+    def inputs_only(self) -> AbstractOracle:
+        return NoSolve() if model_reads_input(self) else self.map_inner(inputs_only)
+
+    def detach_target(self) -> AbstractOracle:
+        return self.map_inner(detach_target)
+
+    def for_search(self, clean_model_input: PyTree[Array]) -> AbstractOracle:
+        return self.map_inner(lambda oracle: for_search(oracle, clean_model_input))
+
+    @property
+    def approximates(self) -> bool:
+        return approximates(self.oracle)
+
+    @property
+    def calls_solver(self) -> bool:
+        return calls_solver(self.oracle)
+
+    @property
+    def detaches(self) -> bool:
+        return detaches(self.oracle)
+
+    @property
+    def exact_derivatives(self) -> bool:
+        return exact_derivatives(self.oracle)
+
+    @property
+    def grid(self) -> GridLayout | None:
+        return grid_of(self.oracle)
+
+
+@prepare.register
+def _prepare_wrapper(wrapper: AbstractWrapper, xs: PyTree[Array]) -> AbstractOracle:
+    return wrapper.map_inner(lambda oracle: prepare(oracle, xs))
+
+
+class NoSolve(AbstractTask):
+    """Hands the input straight to the model, and gives no target."""
+
+    has_vjp: ClassVar[bool] = True
+    has_jvp: ClassVar[bool] = True
+
+    @property
+    def calls_solver(self) -> bool:
+        return False
+
+    def solve(self, x: PyTree[Array]) -> Solution:
+        return Solution(None)
+
+    def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+        return Solution(None), zero_pullback(x)
+
+    def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
+        return Solution(None), Solution(None)
+
+    def split(self, x: PyTree[Array], value: None) -> tuple[PyTree, None]:
+        return x, None
+
+
+class _Constant(AbstractWrapper):
+    """An oracle whose derivatives count as zero, so that the one inside needs none."""
+
+    oracle: AbstractOracle
+
+    def __init__(self, oracle: AbstractOracle):
+        self.oracle = oracle
+
+    @property
+    def has_vjp(self) -> bool:
+        return True
+
+    @property
+    def has_jvp(self) -> bool:
+        return True
+
+    @property
+    def detaches(self) -> bool:
+        return True
+
+    @property
+    def exact_derivatives(self) -> bool:
+        return True
+
+    def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
+        return self.solve(x), zero_pullback(x)
+
+    def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
+        solution = self.solve(x)
+        return solution, Solution(trees.zeros_like(solution.value))
+
+
+class _WithoutTarget(AbstractWrapper):
+    """Makes the whole solve, for the sake of the model's input, and drops the target."""
+
+    oracle: AbstractOracle
+
+    def __init__(self, oracle: AbstractOracle):
+        self.oracle = oracle
+
+    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, None]:
+        model_input, _ = self.oracle.split(x, value)
+        return model_input, None
+
+
+class _WithConstantTarget(AbstractWrapper):
+    """Differentiates the model's input, and not the target."""
+
+    oracle: AbstractOracle
+
+    def __init__(self, oracle: AbstractOracle):
+        self.oracle = oracle
+
+    @property
+    def detaches(self) -> bool:
+        return True
+
+    def split(self, x: PyTree[Array], value: PyTree[Array]) -> tuple[PyTree, PyTree]:
+        model_input, target = self.oracle.split(x, value)
+        return model_input, jax.lax.stop_gradient(target)
+
+
+def zero_pullback(x: PyTree[Array]) -> Pullback:
+    """The pullback of a function that does not depend on x."""
+    return jax.tree_util.Partial(_zero_gradient, x)
+
+
+def _zero_gradient(x: PyTree[Array], w: PyTree[Array]) -> Solution:
+    return Solution(trees.zeros_like(x))
