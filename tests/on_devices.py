@@ -59,9 +59,10 @@ def work(devices, directory=None, stop_at=None):
 def collectives(devices):
     """The operations between devices inside the loops of an attack's compiled program."""
     oracle, key = oa.Burgers(16, viscosity=0.1, time=0.2), jax.random.key(0)
-    run = lambda xs: oa.attack(
-        jnp.sin, oracle, xs, oa.LpBall(0.3), key=key, steps=3, devices=devices
-    )
+
+    def run(xs):
+        return oa.attack(jnp.sin, oracle, xs, oa.LpBall(0.3), key=key, steps=3, devices=devices)
+
     text = jax.jit(run).lower(XS).compile().as_text()
     assert " while(" in text and f"num_partitions={len(devices)}" in text
     inner, _ = re.split(r"^ENTRY", text, flags=re.M)

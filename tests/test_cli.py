@@ -17,6 +17,7 @@ from oracle_adv.cli import cache
 from oracle_adv.cli.messages import Switch, spelled_as
 from oracle_adv.cli.options import PROBLEMS
 from oracle_adv.core.errors import Argument, ArgumentError
+from oracle_adv.execution.stages import forget_programs
 from oracle_adv.storage.atomic import claim_folder
 from oracle_adv.training.run import Run
 
@@ -224,9 +225,7 @@ def test_errors_with_arguments_keep_their_builtin_types(project):
         oa.label(np.sin, np.ones((2, 3), np.float32))
 
 
-def test_generate_numbers_samples_across_slices(project, capsys, caplog, monkeypatch):
-    monkeypatch.setattr("oracle_adv.data.generation._MIN_SLICE_BYTES", 0)
-    monkeypatch.setattr("oracle_adv.data.generation.count_workers", lambda: 1)
+def test_generate_numbers_samples_across_chunks(project, capsys, caplog):
     xs = np.float32(np.random.default_rng(0).uniform(1, 2, size=(101, 3)))
     xs[[70, 100]] *= -1
     np.save("xs.npy", xs)
@@ -283,6 +282,7 @@ def cache_folder(project, monkeypatch):
 def generate_afresh():
     """Runs `generate` with nothing compiled in memory, and checks what it wrote."""
     jax.clear_caches()
+    forget_programs()
     command(GENERATE)
     assert np.array_equal(oa.load_dataset("data.npz").outputs, 2 * np.load("xs.npy")[:, ::-1])
 

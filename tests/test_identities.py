@@ -72,7 +72,10 @@ def cases(draw, dtypes=DTYPES):
     # Each size compiles anew, so there are few.
     outputs, inputs = draw(st.sampled_from([(4, 4), (2, 5), (6, 3)]))
     rng, dtype = np.random.default_rng(draw(SEEDS)), draw(dtypes)
-    normal = lambda *shape: (rng.normal(size=shape) / shape[-1] ** 0.5).astype(dtype)
+
+    def normal(*shape):
+        return (rng.normal(size=shape) / shape[-1] ** 0.5).astype(dtype)
+
     model, solver = (Net(normal(7, inputs), normal(outputs, 7)) for _ in range(2))
     return Case(model, solver, normal(3, inputs), normal(inputs))
 
@@ -195,9 +198,10 @@ def test_local_quadratics_29(case):
 def test_batch_independence_61(case):
     xs, keys = case.xs * np.array([[1], [1e3], [1]], case.x.dtype), jax.random.split(KEY, 3)
     options = {"rule": oa.Add(0.05), "steps": 3}
-    run = lambda rows: oa.attack(
-        *case.args[:2], xs[rows], oa.LpBall(0.3), key=keys[rows], **options
-    )
+
+    def run(rows):
+        return oa.attack(*case.args[:2], xs[rows], oa.LpBall(0.3), key=keys[rows], **options)
+
     assert gap(run(np.s_[:]).inputs[0], run(np.s_[:1]).inputs[0]) < case.tolerance
 
 
@@ -225,9 +229,10 @@ def test_singular_expansion_96_98(case):
 def test_checkpointed_gradients_are_the_plain_ones(seed, dtype, checkpoints):
     """Ten blocks of steps: recomputed from a few states, against all of them stored."""
     x, w = np.random.default_rng(seed).uniform(-1, 1, (2, 16)).astype(dtype)
-    gradient = lambda count: oa.Burgers(16, viscosity=0.05, dt=1 / 80, checkpoints=count).vjp(x)[1](
-        w
-    )
+
+    def gradient(count):
+        return oa.Burgers(16, viscosity=0.05, dt=1 / 80, checkpoints=count).vjp(x)[1](w)
+
     assert gap(gradient(checkpoints), gradient(10)) < (1e-5 if dtype is np.float32 else 1e-13)
 
 
@@ -252,7 +257,10 @@ def test_projections_are_feasible_idempotent_and_nearest(seed, dtype, p, boxed, 
     # SciPy's nearest point, by the sizes of the entries, whose signs are those of z.
     caps = np.minimum(np.where(z > 0, upper, -lower), radius)
     inside = {"type": "ineq", "fun": lambda s: 1 if p == math.inf else radius**p - np.sum(s**p)}
-    distance = lambda s: np.sum((s - np.abs(z)) ** 2)
+
+    def distance(s):
+        return np.sum((s - np.abs(z)) ** 2)
+
     rival = scipy.optimize.minimize(
         distance, caps / 10, bounds=[(0, cap) for cap in caps], constraints=inside, tol=1e-12
     ).x

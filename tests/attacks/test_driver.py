@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Linear, NumpyOracle, gap, linear_pair, smooth_noise
+from helpers import Linear, NumpyOracle, compilations, gap, linear_pair, smooth_noise
 
 import oracle_adv as oa
 from oracle_adv.core.errors import Argument, ArgumentError
@@ -119,21 +119,15 @@ def test_dropout_and_batch_norm_run_in_inference_mode(key):
 
 
 def test_radii_weights_and_batch_sizes_share_one_compilation(key):
-    traces = []
-
-    class Counted(Linear):
-        def __call__(self, x):
-            traces.append(None)
-            return super().__call__(x)
-
     def run(radius, xs, gain=1, step=0.1):
-        model = Counted(np.float32(gain * np.eye(6)))
-        oa.attack(model, TANH, xs, oa.LpBall(radius), key=key, rule=oa.Add(step), steps=2)
-        return len(traces)
+        model, keys = Linear(np.float32(gain * np.eye(6))), jax.random.split(key, len(xs))
+        with compilations() as compiled:
+            oa.attack(model, TANH, xs, oa.LpBall(radius), key=keys, rule=oa.Add(step), steps=2)
+        return compiled.count("jit(oracle_adv_stage)")
 
-    first = run(0.1, XS)
-    assert run(2, XS, gain=2, step=1) == run(np.linspace(0, 1, 5), XS) == first
-    assert run(0.3, XS[:2]) == run(0.3, np.tile(XS, (7, 1))) == first
+    assert run(0.1, XS) == 1
+    assert run(2, XS, gain=2, step=1) == run(np.linspace(0, 1, 5), XS) == 0
+    assert run(0.3, XS[:2]) == run(0.3, np.tile(XS, (7, 1))) == 0
 
 
 @pytest.mark.parametrize("rule", [None, oa.Add(0.4), oa.Replace()])

@@ -23,7 +23,10 @@ def pools(monkeypatch):
 
 def test_several_cores_give_exactly_the_results_of_one(pools, monkeypatch, key):
     oracle, ball = oa.Burgers(32, viscosity=0.05), oa.LpBall(0.3)
-    run = lambda: oa.attack(jnp.tanh, oracle, XS, ball, key=key, steps=20, chunk_size=2)
+
+    def run():
+        return oa.attack(jnp.tanh, oracle, XS, ball, key=key, steps=20, chunk_size=2)
+
     several = run()
     monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: {0})
     jax.tree.map(np.testing.assert_array_equal, several, run())
@@ -50,7 +53,9 @@ def test_host_code_is_never_entered_twice_at_once(pools):
         inside.release()
         return np.sin(x)
 
-    callback = lambda x: jax.pure_callback(solver, x, x, vmap_method="sequential")
+    def callback(x):
+        return jax.pure_callback(solver, x, x, vmap_method="sequential")
+
     for oracle in (oa.ExternalOracle(solver), oa.FunctionOracle(callback, vjp=False, jvp=False)):
         labels = oa.label(oracle, XS, chunk_size=2).labels
         np.testing.assert_allclose(labels, np.sin(XS), rtol=1e-6)
@@ -58,7 +63,9 @@ def test_host_code_is_never_entered_twice_at_once(pools):
 
 
 def test_batched_factorisations_take_turns_and_single_ones_do_not(pools):
-    solve = lambda x: jnp.linalg.solve(jnp.diag(1 + x) + 1, x)
+    def solve(x):
+        return jnp.linalg.solve(jnp.diag(1 + x) + 1, x)
+
     oa.label(oa.FunctionOracle(solve), XS, chunk_size=4)
     assert not pools
     oa.label(oa.FunctionOracle(jax.custom_batching.sequential_vmap(solve)), XS, chunk_size=4)

@@ -95,7 +95,9 @@ def program(x):
     ids=["raises", "shape", "nothing", "exits", "hangs", "program"],
 )
 def test_a_failure_stays_with_its_sample(fault, message, batched, caplog):
-    forward = lambda x: fault(x) if XS[2, 0] in x else 2 * x
+    def forward(x):
+        return fault(x) if XS[2, 0] in x else 2 * x
+
     oracle = oa.ExternalOracle(forward, batched=batched, timeout=0.5 if "time" in message else None)
     pairs = oa.label(oracle, XS)
     assert pairs.status.tolist() == [0, 0, oa.Status.FAILED, 0] and np.isnan(pairs.labels[2]).all()
@@ -115,8 +117,12 @@ def test_the_shape_is_found_past_a_failing_first_sample():
 
 @pytest.mark.parametrize("free", [("field",), ("viscosity",), ("field", "viscosity")])
 def test_pytrees_with_a_choice_of_leaves(free):
-    forward = lambda x: {"mean": x["field"].mean() * x["viscosity"], "copy": x["field"]}
-    model = lambda x: {"mean": jnp.zeros((), np.float32), "copy": x["field"]}
+    def forward(x):
+        return {"mean": x["field"].mean() * x["viscosity"], "copy": x["field"]}
+
+    def model(x):
+        return {"mean": jnp.zeros((), np.float32), "copy": x["field"]}
+
     xs = {"field": 1 + XS, "viscosity": np.full(4, 0.01, np.float32)}
     mask = {name: name in free for name in xs}
     ball = oa.LpBall(1.0, np.inf, scale={"field": 0.1, "viscosity": 0.005}, mask=mask)

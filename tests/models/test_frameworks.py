@@ -24,7 +24,10 @@ def test_a_torch_module_gives_what_its_jax_twin_does():
         nn.ReLU(inplace=True), nn.Linear(4, 4), nn.Dropout(), nn.BatchNorm1d(4), nn.Tanh()
     )
     weight, bias = (p.detach().numpy() for p in module[1].parameters())
-    twin = lambda x: jnp.tanh((weight @ jax.nn.relu(x) + bias) / (1 + 1e-5) ** 0.5)
+
+    def twin(x):
+        return jnp.tanh((weight @ jax.nn.relu(x) + bias) / (1 + 1e-5) ** 0.5)
+
     results = [
         (
             oa.attack(model, ORACLE, XS, oa.LpBall(0.3), key=KEY, rule=oa.Add(0.1), steps=4).inputs,
@@ -33,7 +36,10 @@ def test_a_torch_module_gives_what_its_jax_twin_does():
         for model in (oa.TorchModel(module), twin)
     ]
     (inputs, top), (twin_inputs, twin_top) = results
-    assert gap(inputs, twin_inputs) < 1e-4 and gap(top.value, twin_top.value) < 1e-4
+    responds = (XS > 0).any(axis=1)  # Elsewhere the first layer gives no gradient.
+    assert top.ok.tolist() == twin_top.ok.tolist() == responds.tolist()
+    assert gap(inputs, twin_inputs) < 1e-4
+    assert gap(top.value[responds], twin_top.value[responds]) < 1e-4
     assert top.gradient == "exact"
     assert all(part.training for part in module.modules()) and module[1].weight.grad is None
     assert not module[3].running_mean.any()

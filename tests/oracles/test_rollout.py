@@ -94,7 +94,10 @@ def test_both_derivative_modes_with_several_targets():
     (value, tangent), (expected, expected_tangent) = oracle.jvp(X, -X), jax.jvp(plain, (X,), (-X,))
     assert gap(value, expected) < 1e-6 and gap(tangent, expected_tangent) < 1e-5
     assert gap(oracle.vjp(X)[1](value), jax.vjp(plain, X)[1](value)[0]) < 1e-5
-    only_inputs = lambda fn: jax.grad(lambda x: fn(x).inputs.sum())(X)
+
+    def only_inputs(fn):
+        return jax.grad(lambda x: fn(x).inputs.sum())(X)
+
     assert gap(only_inputs(oracle), only_inputs(plain)) < 1e-5
 
 
@@ -120,7 +123,10 @@ def test_work_that_no_frame_needs_is_skipped(objective, detach, forward, adjoint
 def test_a_time_oracle_is_cut_into_intervals():
     burgers, x = oa.Burgers(64, viscosity=0.02, dt=0.025), np.float32(smooth_noise(0, 64))
     rollout = oa.Rollout(burgers, interval=0.25, inputs=[0, 1], target=4)
-    target = lambda x: rollout(x).target
+
+    def target(x):
+        return rollout(x).target
+
     assert gap(target(x), burgers(x)) < 1e-5
     assert gap(jax.vjp(target, x)[1](x)[0], burgers.vjp(x)[1](x)) < 1e-5
 
