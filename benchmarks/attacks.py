@@ -74,18 +74,26 @@ def burgers():
 def darcy():
     problem = oa.darcy_problem()
     budgets = [round(count * (33 / 211) ** 2) for count in (100, 250, 437, 875)]
-    flips = lambda count: oa.Flips(count, 3, 12, mask=problem.constraint.mask)
-    rules = lambda count: {
-        "add": oa.Add(math.ceil(count / 20)),
-        "replace": oa.Replace(),
-        "accumulate": oa.Accumulate(),
-    }
+
+    def flips(count):
+        return oa.Flips(count, 3, 12, mask=problem.constraint.mask)
+
+    def rules(count):
+        return {
+            "add": oa.Add(math.ceil(count / 20)),
+            "replace": oa.Replace(),
+            "accumulate": oa.Accumulate(),
+        }
+
     compare(problem, 32, 100, budgets, flips, rules)
 
 
 def navier_stokes():
     budgets = [radius / 256 for radius in (8, 16, 32, 64)]
-    rules = lambda radius: continuous_rules(radius / 32)
+
+    def rules(radius):
+        return continuous_rules(radius / 32)
+
     compare(oa.navier_stokes_problem(), 24, 50, budgets, rms_ball, rules)
 
 

@@ -42,20 +42,31 @@ def report(title, ours, peer=None, name="", rounds=3):
 
 
 def fields(shape, count, low=0.0, high=1.0):
-    draw = lambda key: oa.rescale(oa.random_field(key, shape, oa.GaussianSpectrum(0.03)), low, high)
+    def draw(key):
+        return oa.rescale(oa.random_field(key, shape, oa.GaussianSpectrum(0.03)), low, high)
+
     return jax.jit(jax.vmap(draw))(jax.random.split(KEY, count))
 
 
 def oracles():
     """Forward, VJP and JVP, against the paper's set-up. The flow's horizon is cut to t = 0.5."""
-    burgers = lambda n: (oa.Burgers(n), exponax_burgers(n, 1000, False), lambda b: fields((n,), b))
-    binary = lambda n, b: jnp.where(fields((n, n), b) > 0.5, 12.0, 3.0)
-    darcy = lambda n: (oa.Darcy(n), plain_cg(oa.Darcy(n)), functools.partial(binary, n))
-    flow = lambda n: (
-        oa.NavierStokes(n, time=0.5),
-        exponax_flow(n, 0.005, 0.5),
-        lambda b: fields((n, n), b, -1),
-    )
+
+    def burgers(n):
+        return (oa.Burgers(n), exponax_burgers(n, 1000, False), lambda b: fields((n,), b))
+
+    def binary(n, b):
+        return jnp.where(fields((n, n), b) > 0.5, 12.0, 3.0)
+
+    def darcy(n):
+        return (oa.Darcy(n), plain_cg(oa.Darcy(n)), functools.partial(binary, n))
+
+    def flow(n):
+        return (
+            oa.NavierStokes(n, time=0.5),
+            exponax_flow(n, 0.005, 0.5),
+            lambda b: fields((n, n), b, -1),
+        )
+
     for name, make, sizes in (
         ("Burgers", burgers, [(1024, 1), (1024, 8), (1024, 80), (1023, 8)]),
         ("Darcy", darcy, [(85, 1), (85, 20), (85, 200), (128, 20)]),
@@ -198,7 +209,10 @@ def bridges():
         model = oa.TorchModel(module, add_channel=True)
         ours = jax.jit(jax.vmap(lambda x: jax.vjp(model, x)[1](x)))
         inputs = tensor(xs).requires_grad_()
-        peer = lambda: torch.autograd.grad(module(inputs), inputs, inputs.detach())[0].cpu()
+
+        def peer():
+            return torch.autograd.grad(module(inputs), inputs, inputs.detach())[0].cpu()
+
         title = f"`TorchModel` gradient, {dims}D, {points} points, batch {batch}"
         report(title, lambda: ours(xs), peer, "PyTorch itself", rounds=15)
 
@@ -208,7 +222,10 @@ def bridges():
 
     def solver_bridge(size, batch):
         matrix = np.random.default_rng(0).normal(size=(size, size)) + size * np.eye(size)
-        forward = lambda x: scipy.linalg.solve(matrix + np.diag(x), np.ones(size))
+
+        def forward(x):
+            return scipy.linalg.solve(matrix + np.diag(x), np.ones(size))
+
         oracle, xs = oa.ExternalOracle(forward, output=size), np.asarray(fields((size,), batch))
         title = f"`ExternalOracle`, {size} unknowns, batch {batch}"
         report(

@@ -51,7 +51,10 @@ def compare(title, xs, solvers, reference, rounds):
 
     _, times = race({name: lambda name=name: run(name) for name in solvers}, rounds)
     for name, time in times.items():
-        norms = lambda a: np.linalg.norm(np.reshape(a, (len(exact), -1)), axis=1)
+
+        def norms(a):
+            return np.linalg.norm(np.reshape(a, (len(exact), -1)), axis=1)
+
         error = np.max(norms(np.asarray(outputs[name][0][:CHECKED]) - exact) / norms(exact))
         ratio = time / times["oracle_adv"]
         print_row(title, name, f"{1e3 * time:.1f}", f"{ratio:.1f}", f"{error:.0e}", *notes[name])
@@ -67,7 +70,10 @@ def exponax_burgers(points, steps, conservative):
 def plain_cg(oracle):
     def solve(a):
         without_source = dataclasses.replace(oracle, source=0.0)
-        matvec = lambda u: without_source.residual(a, jnp.pad(u, 1))
+
+        def matvec(u):
+            return without_source.residual(a, jnp.pad(u, 1))
+
         ones = jnp.ones((len(a) - 2,) * 2)
         return jnp.pad(jax.scipy.sparse.linalg.cg(matvec, ones, tol=1e-5)[0], 1)
 

@@ -15,7 +15,7 @@ from timing import print_header, print_row, race
 import oracle_adv as oa
 from oracle_adv.core import trees
 from oracle_adv.execution.chunks import default_chunk_size
-from oracle_adv.execution.cores import map_calls
+from oracle_adv.execution.cores import count_workers, run_each
 
 KEY = jax.random.key(2027)
 
@@ -33,11 +33,19 @@ def measure(title, problem, count, steps):
 
     def in_chunks(program, xs):
         parts = jax.device_get(xs).reshape(-1, chunk, *xs.shape[1:])
-        return trees.concatenate(map_calls(program, lambda i: (model, parts[i]), len(parts)))
+        results = [None] * len(parts)
+
+        def run(index):
+            results[index] = jax.device_get(program(model, parts[index]))
+
+        run_each(run, len(parts), count_workers())
+        return trees.concatenate(results)
 
     @eqx.filter_jit
     def bare_attack(model, xs):
-        step = lambda _, x: x + 1e-12 * jax.grad(loss)(x, model)
+        def step(_, x):
+            return x + 1e-12 * jax.grad(loss)(x, model)
+
         return jax.vmap(lambda x: jax.lax.fori_loop(0, steps, step, x))(xs)
 
     first, times = race(
@@ -67,7 +75,9 @@ def measure(title, problem, count, steps):
     @jax.jit
     def bare_updates(model, pairs):
         def update(carry, pair):
-            loss = lambda model: jnp.mean((jax.vmap(model)(pair[0]) - pair[1]) ** 2)
+            def loss(model):
+                return jnp.mean((jax.vmap(model)(pair[0]) - pair[1]) ** 2)
+
             updates, state = optimiser.update(jax.grad(loss)(carry[0]), carry[1], carry[0])
             return (optax.apply_updates(carry[0], updates), state), None
 

@@ -25,7 +25,10 @@ def dense_values(model, oracle, xs):
     def jacobian(x):
         _, solver = oracle.vjp(x)
         y, network = jax.vjp(model, x)
-        row = lambda w: (network(w)[0] - solver(w)).ravel()
+
+        def row(w):
+            return (network(w)[0] - solver(w)).ravel()
+
         return jax.lax.map(row, np.eye(y.size).reshape(-1, *y.shape), batch_size=16)
 
     with jax.enable_x64():
@@ -34,8 +37,12 @@ def dense_values(model, oracle, xs):
 
 def compare(title, model, oracle, xs):
     truth = dense_values(model, oracle, xs)
-    run = lambda method: oa.spectral_norm(model, oracle, xs, key=KEY, method=method)
-    worst = lambda result: float(np.max(np.abs(result.value / truth[:, 0] - 1)))
+
+    def run(method):
+        return oa.spectral_norm(model, oracle, xs, key=KEY, method=method)
+
+    def worst(result):
+        return float(np.max(np.abs(result.value / truth[:, 0] - 1)))
 
     def cheapest(kind):
         """The loosest tolerance that reaches the target. It recompiles nothing."""

@@ -33,7 +33,10 @@ def peak_mebibytes(fn):
     status = Path("/proc/self/status")
     if not status.exists():
         return ""
-    read = lambda field: int(re.search(rf"{field}:\s+(\d+)", status.read_text())[1])
+
+    def read(field):
+        return int(re.search(rf"{field}:\s+(\d+)", status.read_text())[1])
+
     ctypes.CDLL(None).malloc_trim(0)  # Memory that an earlier call freed would hide this one's.
     Path("/proc/self/clear_refs").write_text("5")
     before = read("VmRSS")

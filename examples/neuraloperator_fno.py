@@ -8,7 +8,12 @@ from neuralop.models import FNO
 import oracle_adv as oa
 
 key, oracle = jax.random.key(0), oa.Burgers(num_points=45, viscosity=0.03, time=0.5)
-sample = lambda key: oa.rescale(oa.random_field(key, (45,), oa.GaussianSpectrum(0.08)))
+
+
+def sample(key):
+    return oa.rescale(oa.random_field(key, (45,), oa.GaussianSpectrum(0.08)))
+
+
 xs, held_out = np.split(np.array(jax.vmap(sample)(jax.random.split(key, 64))), [48])
 ball = oa.LpBall(0.2, rms=True)
 

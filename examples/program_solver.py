@@ -27,7 +27,12 @@ def forward(x):
 
 
 oracle = oa.ExternalOracle(forward, workers=2)
-model = lambda x: x[0] ** 2 * 2 * x[1] / 9.81  # Right for small angles.
+
+
+def model(x):
+    return x[0] ** 2 * 2 * x[1] / 9.81  # Right for small angles.
+
+
 xs = np.float32([[10, 0.1], [30, 0.2]])
 ball = oa.LpBall(1.0, scale=[2.0, 0.3], lower=0.0)
 result = oa.attack(model, oracle, xs, ball, key=jax.random.key(0), max_solves=40)

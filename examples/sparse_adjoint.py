@@ -26,7 +26,11 @@ key = jax.random.key(0)
 xs = np.float32(np.random.default_rng(0).uniform(20, 60, (8, N)))
 assert oa.check_oracle(oracle, xs[0], key=key).ok
 
-model = lambda c: (1 - np.cosh(6 * np.linspace(-0.48, 0.48, N)) / np.cosh(3)) / c.mean()
+
+def model(c):
+    return (1 - np.cosh(6 * np.linspace(-0.48, 0.48, N)) / np.cosh(3)) / c.mean()
+
+
 result = oa.attack(model, oracle, xs, oa.LpBall(10.0, rms=True, lower=0.0), key=key)
 assert result.ok.all() and (result.error > 2 * result.clean_error).all()
 print(result.clean_error.mean(), result.error.mean())

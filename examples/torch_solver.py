@@ -31,7 +31,11 @@ oracle = oa.ExternalOracle(forward, adjoint, batched=True, has_state=True, dtype
 key, xs = jax.random.key(0), np.float32(np.random.default_rng(0).uniform(-0.5, 0.5, (8, 2)))
 assert oa.check_oracle(oracle, xs[0], key=key).ok
 
-model = lambda x: np.float32([[np.cos(1), np.sin(1)], [-np.sin(1), np.cos(1)]]) @ x
+
+def model(x):
+    return np.float32([[np.cos(1), np.sin(1)], [-np.sin(1), np.cos(1)]]) @ x
+
+
 result = oa.attack(model, oracle, xs, oa.LpBall(1.0), key=key)
 assert result.ok.all() and (result.error > 5 * result.clean_error).all()
 print(result.clean_error.mean(), result.error.mean())

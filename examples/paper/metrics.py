@@ -78,7 +78,10 @@ def agreement(problem):
     }
     study.table(f"{problem.name}: directions", {n: r["summary"] for n, r in results.items()})
     pool = [r for name, r in results.items() if name not in ("random clean", "default")]
-    pooled = lambda get: np.concatenate([get(r) for r in pool])
+
+    def pooled(get):
+        return np.concatenate([get(r) for r in pool])
+
     rows = {}
     for index, radius in enumerate(radii(problem)[1]):
         gains = pooled(lambda r, index=index: r["gains"][index])
@@ -95,7 +98,10 @@ def singular_vectors(problem):
     case, k = (study.base(problem), problem.oracle, study.held_out(problem, 5)), study.count(8)
     parts = {"F": "model", "G": "solver", "E": "error"}
     tops = {name: oa.singular_triplets(*case, k, key=KEY, of=of) for name, of in parts.items()}
-    row = lambda values: dict(enumerate(np.mean(values, axis=0).tolist(), start=1))
+
+    def row(values):
+        return dict(enumerate(np.mean(values, axis=0).tolist(), start=1))
+
     rows = {f"sigma of {name}": row(top.values) for name, top in tops.items()}
     for a, b in ("FG", "FE", "GE"):
         rows[f"similarity {a}, {b}"] = row(oa.subspace_similarity(tops[a].right, tops[b].right))

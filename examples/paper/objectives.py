@@ -127,7 +127,10 @@ def forcings():
                 base, oracle, xs, constraint, key=KEY, rule=rule, steps=study.count(50)
             )
             change = valid(result, result.inputs - xs)
-            cosine = lambda a: np.sum(a * field) / np.linalg.norm(a) / np.linalg.norm(field)
+
+            def cosine(a):
+                return np.sum(a * field) / np.linalg.norm(a) / np.linalg.norm(field)
+
             return {
                 "cosine of the mean": cosine(change.mean(axis=0)),
                 "mean absolute cosine": mean([abs(cosine(a)) for a in change]),
@@ -150,9 +153,10 @@ for name in study.args.problems:
             panels |= compare(problem, f"{problem.name}, Linf", table, settings)
     else:
         problem = study.problem(name)
-        test = lambda p=problem: oa.generalisation_error(
-            study.base(p), p.oracle, study.held_out(p, 150)
-        )
+
+        def test(p=problem):
+            return oa.generalisation_error(study.base(p), p.oracle, study.held_out(p, 150))
+
         error = study.result(f"{name} base", lambda test=test: mean(test().relative))
         study.table(f"{name}: base model", {"held out": {"relative L2": error}})
         panels |= compare(problem, name, methods(problem), budgets(problem))

@@ -55,10 +55,13 @@ class Study:
         if name in ("viscous", "deeponet"):
             changes["oracle"] = oa.Burgers(problem.oracle.num_points, viscosity=1e-2)
         if name == "deeponet":
-            network = lambda key, data: oa.DeepONet(data.labels.shape[1:], key=key)
-            wrap = lambda key, data: oa.normalised(
-                network(key, data), data.model_inputs, data.labels
-            )
+
+            def network(key, data):
+                return oa.DeepONet(data.labels.shape[1:], key=key)
+
+            def wrap(key, data):
+                return oa.normalised(network(key, data), data.model_inputs, data.labels)
+
             changes |= {"make_model": wrap, "base_epochs": 300, "learning_rate": 1e-3}
         if name == "burgers" and self.args.size == "paper":
             changes["base_epochs"] = 5  # Which gives about the paper's test error, 0.018.
@@ -81,7 +84,9 @@ class Study:
         return oa.load_model(path)
 
     def base(self, problem):
-        fit = lambda to: problem.train_base(self.inputs(problem), key=KEY, directory=to)
+        def fit(to):
+            return problem.train_base(self.inputs(problem), key=KEY, directory=to)
+
         return self.model(f"{problem.name} base", fit)
 
     def result(self, name, compute, script=None):
@@ -102,7 +107,10 @@ class Study:
         """Prints `{row: {column: value}}` as Markdown, and keeps it for the JSON."""
         self.tables[title] = rows
         columns = list({column: None for row in rows.values() for column in row})
-        show = lambda value: f"{value:.3g}" if isinstance(value, float) else str(value)
+
+        def show(value):
+            return f"{value:.3g}" if isinstance(value, float) else str(value)
+
         print(f"\n{title}\n\n| | {' | '.join(map(str, columns))} |\n|{'---|' * (len(columns) + 1)}")
         for name, row in rows.items():
             print(f"| {name} | {' | '.join(show(row.get(c, '')) for c in columns)} |", flush=True)

@@ -23,7 +23,10 @@ def solved(name, suite, count):
 
 def curve_point(problem, model):
     """The quick figures that a run records every other epoch."""
-    errors = lambda *suite: oa.suite_error(model, problem.oracle, solved(problem.name, *suite))
+
+    def errors(*suite):
+        return oa.suite_error(model, problem.oracle, solved(problem.name, *suite))
+
     return {"clean": errors("clean", 128).mean(), "paper suite": errors("paper", 4).mean()}
 
 
@@ -80,7 +83,10 @@ def compare(problem):
     columns = ("clean", "paper", "broad", "attacked MSE")
     by_seed = {m: {c: [mean(f[c]) for f in rows] for c in columns} for m, rows in figures.items()}
     table = {m: {c: mean(v) for c, v in row.items()} for m, row in by_seed.items()}
-    per_set = lambda method, suite: np.mean([f[suite] for f in figures[method]], axis=0)
+
+    def per_set(method, suite):
+        return np.mean([f[suite] for f in figures[method]], axis=0)
+
     for method, runs in histories.items():
         spread = max(np.ptp(v) / (2 * np.mean(v)) for v in by_seed[method].values())
         improved = [
@@ -100,7 +106,10 @@ def compare(problem):
 
     common = min(len(run) for runs in histories.values() for run in runs) - 1
     if (common := common - common % 2) > 0:
-        at = lambda runs, c: mean([run[common - 1]["evaluation"][c] for run in runs])
+
+        def at(runs, c):
+            return mean([run[common - 1]["evaluation"][c] for run in runs])
+
         rows = {
             m: {c: at(runs, c) for c in ("clean", "paper suite")} for m, runs in histories.items()
         }
@@ -112,18 +121,27 @@ def compare(problem):
 
     first = {method: runs[0] for method, runs in histories.items()}
     attacked = {m: run for m, run in first.items() if run[0]["spectrum"]}
-    centre = lambda power: np.average(range(len(power)), weights=power) if sum(power) else np.nan
-    series = lambda runs, get: {
-        m: (range(1, len(run) + 1), list(map(get, run))) for m, run in runs.items()
-    }
+
+    def centre(power):
+        return np.average(range(len(power)), weights=power) if sum(power) else np.nan
+
+    def series(runs, get):
+        return {m: (range(1, len(run) + 1), list(map(get, run))) for m, run in runs.items()}
+
     rows = {m: [row for row in run if row["evaluation"]] for m, run in first.items()}
-    shifted = lambda row: row["evaluation"]["paper suite"]
+
+    def shifted(row):
+        return row["evaluation"]["paper suite"]
+
     gains = series(attacked, lambda row: row["attack_gain"] or np.nan)
     modes = series(attacked, lambda row: centre(row["spectrum"] or [0]))
-    ends = lambda values: (
-        np.nanmean(values[: 1 + len(values) // 4]),
-        np.nanmean(values[-1 - len(values) // 4 :]),
-    )
+
+    def ends(values):
+        return (
+            np.nanmean(values[: 1 + len(values) // 4]),
+            np.nanmean(values[-1 - len(values) // 4 :]),
+        )
+
     titles = ("first gain", "last gain", "first mean mode", "last mean mode")
     trend = {
         m: dict(zip(titles, ends(gains[m][1]) + ends(modes[m][1]), strict=True)) for m in attacked
