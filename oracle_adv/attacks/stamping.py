@@ -1,7 +1,6 @@
 """Sparing an attack a new trace when the user's objective, constraint and rule are unchanged."""
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import AbstractConstraint, Region, Scalar
@@ -26,16 +25,19 @@ def stamp_parts(
         return search, constraint
 
     stamps = []
-    radius = jax.ShapeDtypeStruct((), trees.dtype_of(x))
+    scalar = jax.ShapeDtypeStruct((), trees.dtype_of(x))
+    vector = jax.eval_shape(trees.flatten, x)
+    # Every argument is an input of its own, so that the trace shows which of them are read.
+    point = Probe(z=vector, value=scalar, gradient=vector, weight=scalar)  # pyright: ignore
     if has_user_code(objective):
         current = jax.eval_shape(lambda x: search.landscape.error(x), x)
         clean = jax.eval_shape(lambda x: search.error(x), x) if objective.needs_clean else None
         stamps.append(stamp(jax.tree_util.Partial(_try_objective, objective), current, clean))
     if has_user_code(constraint):
-        stamps.append(stamp(jax.tree_util.Partial(_try_constraint, constraint), x, radius))
+        stamps.append(stamp(jax.tree_util.Partial(_try_constraint, constraint), x, scalar, point))
     if has_user_code(rule):
         probe = jax.tree_util.Partial(_try_rule, rule, constraint, search.steps, jax.random.key(0))
-        stamps.append(stamp(probe, x, radius))
+        stamps.append(stamp(probe, x, scalar, point))
     return Stamped((search, constraint), tuple(stamps))
 
 
@@ -45,11 +47,14 @@ def _try_objective(
     return objective(current, clean), objective.power
 
 
-def _try_constraint(constraint: AbstractConstraint, x: PyTree[Array], radius: Scalar) -> tuple:
-    region, z = Region(constraint, x, radius), trees.flatten(x)
-    moves = [region.move(z, z, radius, steepest) for steepest in (True, False)]
-    points = [region.project(z), region.improve(z, z, radius), region.input(z)]
-    return moves, points, region.unit, region.valid, region.constraint.norm(z)
+def _try_constraint(
+    constraint: AbstractConstraint, x: PyTree[Array], radius: Scalar, point: Probe
+) -> tuple:
+    region = Region(constraint, x, radius)
+    z, gradient, size = point.z, point.gradient, point.value
+    moves = [region.move(z, gradient, size, steepest) for steepest in (True, False)]
+    points = [region.project(z), region.improve(z, gradient, size), region.input(z)]
+    return moves, points, region.unit, region.valid, region.constraint.norm(z), constraint.discrete
 
 
 def _try_rule(
@@ -59,7 +64,8 @@ def _try_rule(
     key: PRNGKeyArray,
     x: PyTree[Array],
     radius: Scalar,
+    point: Probe,
 ) -> tuple:
-    region, z = Region(constraint, x, radius), trees.flatten(x)
-    probe = Probe(z=z, value=radius, gradient=jnp.flip(z), weight=-radius)
-    return rule.step(region, probe, rule.init(region, steps), key)
+    region = Region(constraint, x, radius)
+    state = rule.init(region, steps)
+    return state, rule.step(region, point, state, key), rule.returns_best

@@ -21,6 +21,7 @@ def main(args: Sequence[str] | None = None) -> None:
         # The process is ours. Its modules and traces live to its end, and Python would spend a
         # second on looking for garbage among them: now and then, and again at the exit.
         gc.freeze()
+        gc.set_threshold(50_000)
         atexit.register(gc.freeze)
 
     # As a decorator, the cache is opened only once the arguments are parsed.

@@ -30,6 +30,8 @@ _SETTINGS = {
     "jax_persistent_cache_min_compile_time_secs": 0.0,
     # XLA's own caches for GPUs would grow outside the bound.
     "jax_persistent_cache_enable_xla_caches": "none",
+    # Finding a program in the cache takes lowering it first, which is quicker without these.
+    "jax_traceback_in_locations_limit": 0,
 }
 
 

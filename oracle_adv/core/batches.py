@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from . import trees
@@ -45,7 +45,7 @@ def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
 def _as_array(leaf: Any) -> Array | np.ndarray:
     if trees.is_traced(leaf):
         return leaf
-    if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, SingleDeviceSharding):
+    if isinstance(leaf, jax.Array) and not isinstance(leaf.sharding, NamedSharding):
         return leaf
     # An array that is sharded over a user's mesh comes to the host, since we deal out the samples.
     array = np.asarray(leaf)

@@ -9,6 +9,7 @@ from ..core import trees
 from ..core.batches import as_batch
 from ..execution.chunks import explaining_scalar_samples, map_samples
 from ..execution.devices import Devices
+from ..execution.snapshots import values_only
 from ..execution.tracing import trace_scope
 from ..oracles.labels import Labelled, label_one
 from ..oracles.protocol import AbstractOracle, prepare
@@ -22,7 +23,7 @@ def label_on_host(oracle: AbstractOracle, xs: PyTree[np.ndarray], devices: Devic
     The result's `model_inputs` is `None` unless they differ in shape from `xs`.
     """
     xs = as_batch(xs, "xs")
-    with explaining_scalar_samples(xs):
+    with explaining_scalar_samples(xs), values_only(xs):
         oracle = prepare(oracle, xs)
     return map_samples(_label_for_file, oracle, xs, chunk_size=None, devices=devices, on_host=True)
 

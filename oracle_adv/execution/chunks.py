@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ..core import trees
@@ -26,6 +26,7 @@ from .devices import (
     gather,
     home_device,
     on_shards,
+    only_on,
     place,
     unplaced,
 )
@@ -189,8 +190,7 @@ def _map_from_host(
     """Keeps the batch and the results on the host, so that a device holds one chunk at a time."""
     cache, device = cache_for(shared), home_device((shared, batch))
     batch = jax.tree.map(_on_host, batch)
-    shared = unplaced(shared, keep=everywhere(mesh) if mesh else SingleDeviceSharding(device))
-    call = (_run_host_chunk, fn, shared, _take_chunk(batch, rows[0]), mesh)
+    shared = unplaced(shared, keep=everywhere(mesh) if mesh else only_on(device))
 
     if mesh is not None or is_debugging():
         # One program lets JAX see no intermediate values, which hold infinities on purpose.
@@ -201,7 +201,7 @@ def _map_from_host(
 
     else:
         with collector_paused():
-            traced = cache.trace(*call)
+            traced = cache.trace(_run_host_chunk, fn, shared, _take_chunk(batch, rows[0]), mesh)
             program = (compile_in_stages if staged else compile_whole)(traced.jaxpr, device)
         workers = count_side_by_side(summarise(traced.jaxpr), program.working_bytes)
         shared_arrays = place(separate_arrays(shared)[1], device)

@@ -1,5 +1,6 @@
 """Spreading a batch over several devices, on one host or on many."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, PyTree
 
 from ..core import trees
@@ -42,7 +43,7 @@ def _is_placed(leaf: Any) -> bool:
 def home_device(tree: PyTree) -> Any:
     """Where to work without a mesh: on the first device that an array was put on, or JAX's own."""
     for leaf in jax.tree.leaves(tree):
-        if _is_placed(leaf) and isinstance(leaf.sharding, SingleDeviceSharding):
+        if _is_placed(leaf) and not isinstance(leaf.sharding, NamedSharding):
             return leaf.device
     return jax.device_put(False).device
 
@@ -87,6 +88,12 @@ def _release(tree: T, is_unwanted: Callable[[Sharding], bool]) -> T:
         return jax.device_put(np.asarray(leaf))
 
     return jax.tree.map(release, tree) if any(map(is_tied, jax.tree.leaves(tree))) else tree
+
+
+@functools.cache
+def only_on(device: Any) -> Sharding:
+    """The sharding that keeps a whole array on one device."""
+    return jax.device_put(False, device).sharding
 
 
 def everywhere(mesh: Mesh) -> Sharding:

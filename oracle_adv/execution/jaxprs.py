@@ -25,6 +25,7 @@ _RULES = {
     "custom_jvp_call": {"jvp_jaxpr_fun"},
     "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"},
     "custom_vmap_call": {"rule"},
+    "reduce": {"computation"},  # Its trace is another parameter.
 }
 _EQUINOX_ERRORS = inspect.getmodule(eqx.error_if)
 _CALLBACKS = {"pure_callback", "io_callback"}
@@ -74,11 +75,6 @@ class Summary:
     def calls_host(self) -> bool:
         """Whether running it calls Python, or other code outside XLA."""
         return not self.operations.isdisjoint(_CALLS_OUT)
-
-    @property
-    def has_custom_derivatives(self) -> bool:
-        """Whether its derivatives depend on rules that the jaxpr itself does not show."""
-        return not self.operations.isdisjoint({"custom_jvp_call", "custom_vjp_call"})
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -173,7 +169,7 @@ class _Summariser:
             if key not in _RULES.get(name, ())
         )
         operands = self._read(equation.invars)
-        return equation.primitive, described, operands, self._define(equation.outvars)
+        return equation.primitive, equation.ctx, described, operands, self._define(equation.outvars)
 
     def _parameter(self, value: Any) -> Hashable:
         if isinstance(value, ClosedJaxpr | Jaxpr):
@@ -187,7 +183,8 @@ class _Summariser:
 def _raises_for_equinox(equation: JaxprEqn) -> bool:
     """Whether this is the callback of `equinox.error_if`, which Diffrax and Lineax use throughout.
 
-    It is a new function in every trace, but all that it ever does is to raise an error.
+    It is a new function in every trace, but all that it ever does is to raise an error. So programs
+    that differ only in the wording of that error count as one.
     """
     if equation.primitive.name != "pure_callback":
         return False

@@ -1,19 +1,30 @@
 """A user's function as it behaves right now: its trace, with the arrays that it read."""
 
+import contextlib
+import contextvars
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from ..core import trees
-from .jaxprs import Source, digest, like_variable, summarise, with_variables
-from .tracing import AbstractStamped, Static, has_user_code, separate_arrays, trace_scope
+from .custom_rules import summarise_batching, summarise_derivative
+from .jaxprs import Source, digest, with_variables
+from .tracing import (
+    AbstractStamped,
+    Static,
+    has_user_code,
+    is_transforming,
+    separate_arrays,
+    trace_scope,
+)
+
+_NEEDS_DERIVATIVES = contextvars.ContextVar("needs_derivatives", default=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +34,12 @@ class _Program:
     Attributes:
         source: Takes every array as an input: those closed over, then the function's own leaves,
             and then its arguments.
-        derivative: The summary of its gradient, if custom rules make that depend on more.
+        rules: What its custom rules for differentiation and batching do, which no trace shows.
         outputs: The function's result, without its arrays.
     """
 
     source: Source
-    derivative: Hashable = dataclasses.field(repr=False)
+    rules: Hashable = dataclasses.field(repr=False)
     outputs: Static = dataclasses.field(repr=False)
 
 
@@ -69,11 +80,6 @@ class Stamp(NamedTuple):
     program: _Program
     closed_over: Hashable
 
-    @property
-    def calls_back(self) -> bool:
-        """Whether the probe has Python compute some of its values."""
-        return self.program.source.summary.calls_back
-
 
 def stamp(probe: Callable, *like: PyTree) -> Stamp:
     """A value that changes whenever the behaviour of `probe` on such arguments does.
@@ -86,10 +92,14 @@ def stamp(probe: Callable, *like: PyTree) -> Stamp:
 
 
 class Stamped(AbstractStamped):
-    """Any pytree, with the stamp that vouches for its user code."""
+    """Any pytree, with the stamp that vouches for its user code, or `None` if none of it runs."""
 
     value: Any
     stamp: Hashable = eqx.field(static=True)
+
+    def __init__(self, value: Any, stamp: Hashable):
+        self.value = value
+        self.stamp = stamp
 
 
 def _by_value(arrays: list[Array]) -> Hashable:
@@ -97,20 +107,47 @@ def _by_value(arrays: list[Array]) -> Hashable:
     return object() if trees.is_traced(arrays) else tuple(map(digest, arrays))
 
 
+@contextlib.contextmanager
+def values_only(xs: PyTree) -> Iterator[None]:
+    """For a call that takes no derivatives, unless its caller is tracing these inputs.
+
+    Snapshots then leave out their custom derivative rules, which are slow to trace.
+    """
+    token = _NEEDS_DERIVATIVES.set(is_transforming(xs))
+    try:
+        yield
+    finally:
+        _NEEDS_DERIVATIVES.reset(token)
+
+
 def _trace(fn: Callable, like: tuple[PyTree, ...]) -> tuple[_Program, list[Array]]:
     """The program of a call, and the arrays that it closes over. It traces once in a scope."""
     static, arrays = separate_arrays((fn, like))
     shapes = tuple(map(trees.like, arrays))
+    differentiates = _NEEDS_DERIVATIVES.get() or trees.is_traced(arrays)
+    key = (static, shapes, differentiates)
     with trace_scope() as cache:
-        if (static, shapes) in cache.snapshots:
-            return cache.snapshots[static, shapes]
-        program, closed_over = _trace_afresh(static, shapes)
-        if not trees.is_traced(closed_over):
-            cache.snapshots[static, shapes] = program, closed_over
-        return program, closed_over
+        if key in cache.snapshots:
+            return cache.snapshots[key]
+        source, outputs, closed_over = _trace_afresh(static, shapes)
+        is_traced = trees.is_traced(closed_over)
+        num_arguments = len(jax.tree.leaves(like))
+        rules: list[Hashable] = [summarise_batching(source, num_arguments)]
+        if differentiates or is_traced:
+            rules.append(summarise_derivative(source, num_arguments))
+            if "custom_vjp_call" in source.summary.operations:
+                # JAX calls a backward rule anew whenever it differentiates a kept trace. So such
+                # a trace may serve only the function whose rule that is.
+                rules.append(static)
+        result = _Program(source, tuple(rules), outputs), closed_over
+        if not is_traced:
+            cache.snapshots[key] = result
+        return result
 
 
-def _trace_afresh(static: Static, shapes: tuple) -> tuple[_Program, list[Array]]:
+def _trace_afresh(static: Static, shapes: tuple) -> tuple[Source, Static, list[Array]]:
+    """The trace, the result without its arrays, and the arrays that were closed over."""
+
     def call(*arrays: Array) -> tuple[Static, list[Array]]:
         fn, args = static.fill(list(arrays))
         return separate_arrays(fn(*args))
@@ -122,26 +159,4 @@ def _trace_afresh(static: Static, shapes: tuple) -> tuple[_Program, list[Array]]
         equations=closed.jaxpr.eqns,
         outputs=closed.jaxpr.outvars,
     )
-    source = Source.of(jaxpr)
-    derivative = _summarise_derivative(jaxpr) if source.summary.has_custom_derivatives else None
-    return _Program(source, derivative, outputs), list(closed.consts)
-
-
-def _summarise_derivative(jaxpr: ClosedJaxpr) -> Hashable:
-    """Tells apart functions with equal values, whose `custom_vjp` or `custom_jvp` rules differ."""
-
-    def gradient(*arrays: Array) -> Any:
-        evaluate = functools.partial(_floating_outputs, jaxpr)
-        outputs, pullback = eqx.filter_vjp(evaluate, arrays)
-        return pullback(jax.tree.map(jnp.ones_like, outputs))
-
-    try:
-        return summarise(jax.make_jaxpr(gradient)(*map(like_variable, jaxpr.jaxpr.invars)))
-    except Exception:
-        # It may never be differentiated, or only in part. With nothing to compare, it is taken to
-        # differ from every other function.
-        return object()
-
-
-def _floating_outputs(jaxpr: ClosedJaxpr, arrays: tuple[Array, ...]) -> list[Array]:
-    return [output for output in jaxpr_as_fun(jaxpr)(*arrays) if eqx.is_inexact_array(output)]
+    return Source.of(jaxpr), outputs, list(closed.consts)

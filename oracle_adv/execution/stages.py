@@ -27,9 +27,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
-from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
+from .devices import only_on
 from .jaxprs import Source, like_variable, summarise, with_variables
 from .tracing import SEPARATE
 
@@ -60,7 +60,7 @@ class _Compiled:
     """One compiled program. XLA works on it in the background until it is first called."""
 
     def __init__(self, jaxpr: ClosedJaxpr, device: Any):
-        sharding = SingleDeviceSharding(device)
+        sharding = only_on(device)
         shapes = [like_variable(variable, sharding) for variable in jaxpr.jaxpr.invars]
 
         def oracle_adv_stage(*arrays: Array) -> Sequence[Array]:  # Profiles show this name.

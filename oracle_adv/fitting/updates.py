@@ -1,9 +1,9 @@
 """Updates of a model's weights on given pairs."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
 from ..core import batches, trees
-from ..core.frameworks import inference
 from ..execution import devices
 from ..oracles.error_operator import residual
 from ..oracles.labels import Labelled
 from .losses import Loss
 from .optimiser import Schedule, compute_updates
+
+Predict = Callable[[PyTree, PyTree[Array]], PyTree[Array]]
 
 
 class FitState(NamedTuple):
@@ -36,7 +37,7 @@ def fit(
     state: FitState,
     pairs: Labelled,
     *,
-    frozen: PyTree,
+    predict: Predict,
     loss: Loss,
     optimiser: optax.GradientTransformation,
     batch_size: int,
@@ -53,7 +54,7 @@ def fit(
     Args:
         state: The weights and the optimiser's state to start from.
         pairs: What to train on.
-        frozen: The rest of the model, which `equinox.combine` joins to the weights.
+        predict: `predict(weights, model_input)` gives the model's output for one sample.
         loss: `loss(prediction, target)` for one sample.
         optimiser: Any Optax transformation.
         batch_size: The pairs in each update, counting those of `replay`.
@@ -78,7 +79,7 @@ def fit(
         # A valid pair stands in for each failed one: masking alone would leave NaN gradients.
         batch = trees.take(pairs, jnp.where(valid, rows, rows[jnp.argmax(valid)]))
         divisors = jnp.where(valid, valid.sum(), 0)
-        problem = _Problem(weights=state.weights, frozen=frozen, loss=loss)
+        problem = _Problem(weights=state.weights, predict=predict, loss=loss)
         gradient, losses = devices.sum_over_shards(_gradient, mesh, problem, batch, divisors)
 
         def mean_loss(weights: PyTree) -> Float[Array, ""]:
@@ -97,7 +98,7 @@ def fit(
             if schedule is not None and span is not None:
                 middle = (jnp.mean(rows, where=exists, dtype=jnp.float32) + 0.5) / size
                 progress = span[0] + (span[1] - span[0]) * middle
-                factor = schedule(jnp.clip(progress, 0, 1))
+                factor = schedule(jnp.clip(progress, 0, 1).astype(jnp.float32))
                 updates = jax.tree.map(lambda a: (factor * a).astype(a.dtype), updates)
             updated = FitState(optax.apply_updates(state.weights, updates), optimiser_state)
         return trees.where(valid.any(), updated, state), losses
@@ -131,7 +132,7 @@ class _Problem(NamedTuple):
     """What every device needs for its share of a gradient."""
 
     weights: PyTree
-    frozen: PyTree
+    predict: Predict
     loss: Loss
 
 
@@ -156,10 +157,9 @@ def _mean_loss(
     A device sees only some of an update's pairs, so each pair comes with its divisor: the number
     of valid pairs in the whole update, or zero if it is to be left out.
     """
-    model = inference(eqx.combine(problem.weights, problem.frozen))
 
     def loss_of(pair: Labelled) -> Float[Array, ""]:
-        prediction = model(pair.model_inputs)
+        prediction = problem.predict(problem.weights, pair.model_inputs)
         residual(prediction, pair.labels)  # It refuses shapes that a user's loss would broadcast.
         value = problem.loss(prediction, pair.labels)
         if jnp.shape(value) != ():

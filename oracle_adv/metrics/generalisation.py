@@ -10,6 +10,7 @@ from ..core.measures import relative_error
 from ..core.status import PerSample, Solution
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
+from ..execution.snapshots import values_only
 from ..execution.tracing import trace_scope
 from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
 from ..oracles.labels import Labelled
@@ -67,13 +68,15 @@ def generalisation_error(
     """
     error = ErrorOperator(model, oracle, output_scale)
     if isinstance(xs, Labelled):
-        error = prepare_operator(error.using(NoSolve()), xs.model_inputs)
+        with values_only((error, xs)):
+            error = prepare_operator(error.using(NoSolve()), xs.model_inputs)
         targets = Solution(xs.labels, xs.status)
         return map_samples(
             _at_pair, error, xs.model_inputs, targets, chunk_size=chunk_size, devices=devices
         )
     xs = as_batch(xs, "xs")
-    error = prepare_operator(error, xs)
+    with values_only((error, xs)):
+        error = prepare_operator(error, xs)
     return map_samples(_at_input, error, xs, chunk_size=chunk_size, devices=devices)
 
 

@@ -10,9 +10,11 @@ from jaxtyping import Array, PyTree
 from ..core import trees
 from ..core.status import Solution, Status
 from ..execution.snapshots import calls_back, snapshot
-from .jax_oracle import AbstractJaxOracle, prepare_own_class
+from ..execution.tracing import has_user_code
+from .jax_oracle import AbstractJaxOracle
 from .protocol import AbstractOracle, prepare
-from .skipping import Skipping
+from .skipping import Skipping, prepare_any
+from .tasks import AbstractTask, grid_of, model_reads_input
 
 
 class FunctionOracle(AbstractJaxOracle):
@@ -83,3 +85,33 @@ def _prepare_function(oracle: FunctionOracle, xs: PyTree[Array]) -> AbstractOrac
         oracle, function=function, forward_function=None if twin is None else snapshot(twin, x)
     )
     return Skipping(traced) if calls_back(function) else traced
+
+
+@prepare.register
+def prepare_own_class(oracle: AbstractJaxOracle, xs: PyTree[Array]) -> AbstractOracle:
+    """Traces a user's `evaluate` like a plain function, if that is all that drivers need of it."""
+    if not has_user_code(oracle):
+        return oracle
+    is_plain = model_reads_input(oracle) and not isinstance(oracle, AbstractTask)
+    if not is_plain or grid_of(oracle) is not None or replaces_solves(oracle):
+        return prepare_any(oracle, xs)
+    forward_mode = jax.tree_util.Partial(_evaluate, oracle, True)
+    as_function = FunctionOracle(
+        jax.tree_util.Partial(_evaluate, oracle, False),
+        vjp=oracle.has_vjp,
+        jvp=forward_mode if oracle.has_jvp else False,
+        has_status=True,
+        noise=oracle.noise,
+    )
+    return prepare(as_function, xs)
+
+
+def replaces_solves(oracle: AbstractJaxOracle) -> bool:
+    """Whether its class has replaced one of the methods that follow from `evaluate`."""
+    names = ("solve", "solve_vjp", "solve_jvp")
+    return any(getattr(type(oracle), n) is not getattr(AbstractJaxOracle, n) for n in names)
+
+
+def _evaluate(oracle: AbstractJaxOracle, forward_mode: bool, x: PyTree[Array]) -> tuple:
+    solution = oracle.evaluate(x, forward_mode=forward_mode)
+    return solution.value, solution.status

@@ -13,12 +13,11 @@ from jaxtyping import Array, Int, PyTree
 
 from ..core import trees
 from ..core.status import Solution, first_failure
-from ..execution.snapshots import stamp
-from ..execution.tracing import AbstractStamped, has_user_code
+from ..execution.snapshots import values_only
+from ..execution.tracing import AbstractStamped
 from .autodiff import call_natively
 from .calls import Pullback, input_status
 from .protocol import AbstractOracle, prepare, prepare_for_one
-from .skipping import Skipping
 from .tasks import AbstractWrapper
 
 
@@ -56,7 +55,9 @@ class AbstractJaxOracle(AbstractOracle):
     def __call__(self, x: PyTree[Array]) -> PyTree[Array]:
         if not self.has_vjp:
             return super().__call__(x)
-        return call_natively(*prepare_for_one(self, x))
+        with values_only(x):
+            oracle, x = prepare_for_one(self, x)
+        return call_natively(oracle, x)
 
     def _value_and_status(
         self, x: PyTree[Array], *, forward_mode: bool
@@ -116,18 +117,3 @@ class StampedOracle(AbstractWrapper, AbstractStamped):
 @prepare.register
 def _already_prepared(oracle: StampedOracle, xs: PyTree[Array]) -> AbstractOracle:
     return oracle
-
-
-@prepare.register
-def prepare_own_class(oracle: AbstractJaxOracle, xs: PyTree[Array]) -> AbstractOracle:
-    """Traces the solve of a user's class, since it may read more than its fields."""
-    if not has_user_code(oracle):
-        return oracle
-    behaviour = stamp(jax.tree_util.Partial(_solve_and_split, oracle), trees.like_sample(xs))
-    stamped = StampedOracle(oracle, behaviour)
-    return Skipping(stamped) if behaviour.calls_back else stamped
-
-
-def _solve_and_split(oracle: AbstractJaxOracle, x: PyTree[Array]) -> PyTree[Array]:
-    solution = oracle.evaluate(x, forward_mode=False)
-    return oracle.split(x, solution.value), solution.status

@@ -9,6 +9,7 @@ from ..core.batches import as_batch
 from ..core.status import PerSample, Status
 from ..execution.chunks import explaining_scalar_samples, map_samples
 from ..execution.devices import Devices
+from ..execution.snapshots import values_only
 from ..execution.tracing import trace_scope
 from .calls import checked_solve
 from .protocol import AbstractOracle, prepare
@@ -43,7 +44,7 @@ def label(
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
     xs = as_batch(xs, "xs")
-    with explaining_scalar_samples(xs):
+    with explaining_scalar_samples(xs), values_only(xs):
         oracle = prepare(oracle, xs)
     return map_samples(label_one, oracle, xs, chunk_size=chunk_size, devices=devices)
 

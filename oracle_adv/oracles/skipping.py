@@ -71,9 +71,17 @@ def _call_if(switch: HostSwitch, fn: Callable[..., T], owner: Any, *vectors: PyT
     def evaluate(arrays: list[Array]) -> list[Array]:
         return jaxpr_as_fun(jaxpr)(*arrays)
 
-    wanted = switch.on & trees.all_finite(vectors)
-    one_row = jax.tree.map(lambda array: jnp.asarray(array)[None], (wanted, arrays))
-    return result.fill(trees.take(_for_wanted_rows(evaluate, shapes)(*one_row), 0))
+    @jax.custom_vjp
+    def evaluate_if(wanted: Bool[Array, ""], arrays: list[Array]) -> list[Array]:
+        one_row = jax.tree.map(lambda array: jnp.asarray(array)[None], (wanted, arrays))
+        return trees.take(_for_wanted_rows(evaluate, shapes)(*one_row), 0)
+
+    # A user may differentiate `label` or a metric, and `custom_vmap` has no reverse mode.
+    evaluate_if.defvjp(
+        lambda _, arrays: jax.vjp(evaluate, arrays),
+        lambda pullback, cotangents: (None, *pullback(cotangents)),
+    )
+    return result.fill(evaluate_if(switch.on & trees.all_finite(vectors), arrays))
 
 
 def _for_wanted_rows(evaluate: Callable[[list[Array]], list[Array]], shapes: list) -> Callable:
@@ -109,7 +117,7 @@ def _for_wanted_rows(evaluate: Callable[[list[Array]], list[Array]], shapes: lis
 
 
 @prepare.register
-def _prepare_any(oracle: AbstractOracle, xs: PyTree[Array]) -> AbstractOracle:
+def prepare_any(oracle: AbstractOracle, xs: PyTree[Array]) -> AbstractOracle:
     """A user's own subclass of `AbstractOracle` is likely to call a costly solver."""
     if has_user_code(oracle) and not host_switches(oracle):
         return Skipping(oracle)

@@ -15,7 +15,8 @@ from ..core.arguments import check_count, check_positive
 from ..core.norms import nonzero, norm
 from ..core.status import Solution, Status, require
 from ..execution.snapshots import snapshot
-from ..oracles.jax_oracle import AbstractJaxOracle, prepare_own_class
+from ..oracles.function import prepare_own_class
+from ..oracles.jax_oracle import AbstractJaxOracle
 from ..oracles.protocol import AbstractOracle, prepare
 from .linear_solves import LinearMap, approximate_inverse, solve_linear
 

@@ -18,7 +18,8 @@ from ..core.status import Solution, Status
 from ..execution.snapshots import stamp
 from ..execution.tracing import call_compiled, has_user_code
 from ..fields.resampling import resample
-from ..oracles.jax_oracle import AbstractJaxOracle, StampedOracle, prepare_own_class
+from ..oracles.function import replaces_solves
+from ..oracles.jax_oracle import AbstractJaxOracle, StampedOracle
 from ..oracles.protocol import (
     AbstractGridOracle,
     AbstractOracle,
@@ -29,7 +30,8 @@ from ..oracles.protocol import (
     prepare_for_one,
 )
 from ..oracles.rollout import Rollout
-from ..oracles.tasks import AbstractWrapper
+from ..oracles.skipping import prepare_any
+from ..oracles.tasks import AbstractWrapper, model_reads_input
 from ..oracles.wrappers import Resampled
 from .etdrk4 import to_real
 from .fourier_grid import Field, FourierGrid, Spectrum
@@ -313,11 +315,11 @@ def _count_steps(prepared: AbstractOracle, x: Field) -> Int[Array, ""]:
 @prepare.register
 def _prepare_equation(equation: AbstractSpectralPDE, xs: Field) -> AbstractOracle:
     """Of a user's equation it is enough to trace the terms, which is far quicker than a solve."""
-    kind = type(equation)
-    if kind.evaluate is not AbstractSpectralPDE.evaluate or kind.split is not AbstractOracle.split:
-        return prepare_own_class(equation, xs)
     if not has_user_code(equation):
         return equation
+    replaces_evaluate = type(equation).evaluate is not AbstractSpectralPDE.evaluate
+    if replaces_evaluate or replaces_solves(equation) or not model_reads_input(equation):
+        return prepare_any(equation, xs)
     probe = jax.tree_util.Partial(_all_terms, equation)
     return StampedOracle(equation, stamp(probe, trees.like_sample(xs)))
 

@@ -17,12 +17,12 @@ from ..core.frameworks import check_model, inference, is_frozen
 from ..core.status import Status, first_failure, require
 from ..execution.chunks import map_samples
 from ..execution.devices import as_mesh
-from ..execution.snapshots import Stamped, stamp
+from ..execution.snapshots import Stamped, snapshot
 from ..execution.switches import host_switches
 from ..execution.tracing import call_compiled, has_user_code, trace_scope
 from ..fitting.losses import Loss, RelativeLoss
 from ..fitting.optimiser import Schedule
-from ..fitting.updates import FitState, fit
+from ..fitting.updates import FitState, Predict, fit
 from ..oracles.error_operator import ErrorOperator, prepare_operator, residual
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
@@ -184,14 +184,13 @@ def train_step(
         draw = None
         pairs, replay = batch, None
     weights, frozen = trainer.partition(state.model)
-    recipe = _Recipe(frozen, trainer.loss, trainer.schedule)
-    behaviour = None
-    if has_user_code((weights, recipe)):
-        probe = jax.tree_util.Partial(_try_recipe, recipe, weights)
-        behaviour = stamp(probe, trees.like_sample(pairs))
+    recipe = _current_recipe(trainer, weights, frozen, pairs)
+    # The weights' classes only lend their structure, and an optimiser counts as pure.
+    inert = Stamped(value=(trainer.optimiser, FitState(weights, state.optimiser_state)), stamp=None)
     fitted, losses = call_compiled(
         _fit,
-        Stamped((trainer.optimiser, recipe, FitState(weights, state.optimiser_state)), behaviour),
+        recipe,
+        inert,
         pairs,
         replay,
         span,
@@ -255,36 +254,46 @@ def _draw_one(
 
 
 class _Recipe(NamedTuple):
-    """The parts of an update that may hold user code: the model but for its weights, and more."""
+    """The parts of an update that may hold user code."""
 
-    frozen: Any
+    predict: Predict
     loss: Loss
     schedule: Schedule | None
 
 
-def _try_recipe(recipe: _Recipe, weights: PyTree, pair: Labelled) -> tuple:
-    """Runs all that code once, which is much quicker to trace than the updates themselves."""
-    prediction = inference(eqx.combine(weights, recipe.frozen))(pair.model_inputs)
-    residual(prediction, pair.labels)  # It refuses shapes that a user's loss would broadcast.
-    loss = recipe.loss(prediction, pair.labels)
-    with jax.numpy_dtype_promotion("standard"):
-        factor = None if recipe.schedule is None else recipe.schedule(jnp.float32(pair.status))
-    return loss, factor
+def _current_recipe(trainer: Trainer, weights: PyTree, frozen: Any, pairs: Labelled) -> _Recipe:
+    """Snapshots of those parts, which are much quicker to trace than the updates themselves."""
+    model_input, target = trees.like_sample((pairs.model_inputs, pairs.labels))
+    predict = snapshot(jax.tree_util.Partial(_predict, frozen), weights, model_input)
+    loss, schedule = trainer.loss, trainer.schedule
+    if has_user_code(loss):
+        prediction = jax.eval_shape(lambda *args: predict(*args), weights, model_input)
+        jax.eval_shape(residual, prediction, target)  # It refuses shapes that would broadcast.
+        loss = snapshot(loss, prediction, target)
+    if schedule is not None:
+        with jax.numpy_dtype_promotion("standard"):
+            schedule = snapshot(schedule, jax.ShapeDtypeStruct((), jnp.float32))
+    return _Recipe(predict, loss, schedule)
+
+
+def _predict(frozen: Any, weights: PyTree, model_input: PyTree[Array]) -> PyTree[Array]:
+    return inference(eqx.combine(weights, frozen))(model_input)
 
 
 def _fit(
-    stamped: Stamped,
+    recipe: _Recipe,
+    inert: Stamped,
     pairs: Labelled,
     replay: Labelled | None,
     span: Float[Array, " 2"] | None,
     batch_size: int,
     mesh: Mesh | None,
 ) -> tuple[FitState, Float[Array, " batch"]]:
-    optimiser, recipe, state = stamped.value
+    optimiser, state = inert.value
     return fit(
         state,
         pairs,
-        frozen=recipe.frozen,
+        predict=recipe.predict,
         loss=recipe.loss,
         optimiser=optimiser,
         batch_size=batch_size,

@@ -79,3 +79,11 @@ def test_samples_that_have_converged_are_not_solved_again():
     top = oa.spectral_norm(MODEL, oracle, xs, key=KEY)
     assert top.num_products[0] < top.num_products[1]
     assert [pushed.count(0), pushed.count(1)] == (top.num_products // 2).tolist()
+
+
+def test_label_can_be_differentiated_through_a_host_solver():
+    sine = jax.custom_vjp(lambda x: sine_on_host([], x))
+    sine.defvjp(lambda x: (sine(x), x), lambda x, w: (w * jnp.cos(x),))
+    oracle = oa.FunctionOracle(sine)
+    gradient = jax.grad(lambda xs: oa.label(oracle, xs, chunk_size=4).labels.sum())(XS)
+    assert gap(gradient, np.cos(XS)) < 1e-6

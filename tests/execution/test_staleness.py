@@ -319,3 +319,71 @@ def test_a_solver_that_makes_new_closures_is_compiled_once(solver, factor):
     with compilations() as compiled:
         value = measure()
     assert not compiled and gap(value, np.full(3, 2 * (2 - factor) ** 2)) < 1e-4
+
+
+def test_functions_with_equal_traces_keep_their_own_batching_rules():
+    def with_weights(weights):
+        function = jax.custom_batching.custom_vmap(lambda x: weights * x)
+        function.def_vmap(lambda size, batched, xs: (weights[None] * xs, True))
+        return oa.FunctionOracle(function)
+
+    for value in (1, 5):
+        oracle = with_weights(np.full(4, value, np.float32))
+        np.testing.assert_allclose(oa.label(oracle, XS).labels, value)
+
+
+def test_a_kept_trace_never_lends_its_backward_rule_to_another_function():
+    def with_rule(rule):
+        function = jax.custom_vjp(lambda x: 2 * x)
+        function.defvjp(lambda x: (2 * x, None), rule)
+        return oa.FunctionOracle(function)
+
+    reads_gain, constant = with_rule(lambda _, w: (gain(w),)), with_rule(lambda _, w: (2.0 * w,))
+    jax.vmap(reads_gain)(XS)
+    set_gain(7.0)
+    np.testing.assert_allclose(jax.grad(lambda xs: jax.vmap(constant)(xs).sum())(XS), 2)
+
+
+def test_a_change_shows_in_a_forward_mode_branch_and_in_a_replaced_solve():
+    class Branching(OwnJaxOracle):
+        def evaluate(self, x, *, forward_mode):
+            return oa.Solution(gain(x) if forward_mode else 2 * x)
+
+    class Replacing(Branching):
+        def solve(self, x):
+            return oa.Solution(gain(x))
+
+    for value in (2.0, 5.0):
+        set_gain(value)
+        np.testing.assert_allclose(Branching().jvp(XS[0], XS[0])[1], value)
+        np.testing.assert_allclose(oa.label(Replacing(), XS).labels, value)
+
+
+def test_new_arrays_behind_a_subclass_or_a_training_step_compile_nothing():
+    class Viscous(oa.Burgers):
+        pass
+
+    model = oa.Adapted(Linear(np.eye(4, dtype=np.float32)), post=gain)
+    trainer, pairs = oa.Trainer(optax.sgd(0.1), loss=oa.SquaredLoss()), oa.label(DOUBLE, XS)
+    state = trainer.init(model)
+
+    def work(value):
+        set_gain(np.full(4, value, np.float32))
+        assert oa.label(Viscous(8, viscosity=0.5, time=0.1), np.tile(XS, 2)).ok.all()
+        loss = oa.train_step(trainer, state, pairs)[1].loss
+        return [np.asarray(a).max() for a in (oa.label(OwnJaxOracle(), XS).labels, loss)]
+
+    work(1)
+    with compilations() as compiled:
+        assert work(5) == [5, 9]
+    assert not compiled
+
+
+def test_a_setting_that_changes_the_compiled_code_is_followed():
+    def noisy(x):
+        return x * jax.random.normal(jax.random.key(1), x.shape, x.dtype)
+
+    for partitionable in (True, False):
+        with jax.threefry_partitionable(partitionable):
+            labels = oa.label(oa.FunctionOracle(noisy), XS).labels
+            np.testing.assert_allclose(labels[0], noisy(XS[0]), rtol=1e-6)
