@@ -77,10 +77,11 @@ def _call_if(switch: HostSwitch, fn: Callable[..., T], owner: Any, *vectors: PyT
         return trees.take(_for_wanted_rows(evaluate, shapes)(*one_row), 0)
 
     # A user may differentiate `label` or a metric, and `custom_vmap` has no reverse mode.
-    evaluate_if.defvjp(
-        lambda _, arrays: jax.vjp(evaluate, arrays),
-        lambda pullback, cotangents: (None, *pullback(cotangents)),
-    )
+    def forward(wanted: Bool[Array, ""], arrays: list[Array]) -> tuple[list[Array], Callable]:
+        zeros = trees.zeros_like(shapes)
+        return jax.vjp(lambda arrays: trees.where(wanted, evaluate(arrays), zeros), arrays)
+
+    evaluate_if.defvjp(forward, lambda pullback, cotangents: (None, *pullback(cotangents)))
     return result.fill(evaluate_if(switch.on & trees.all_finite(vectors), arrays))
 
 

@@ -84,6 +84,15 @@ def test_samples_that_have_converged_are_not_solved_again():
 def test_label_can_be_differentiated_through_a_host_solver():
     sine = jax.custom_vjp(lambda x: sine_on_host([], x))
     sine.defvjp(lambda x: (sine(x), x), lambda x, w: (w * jnp.cos(x),))
-    oracle = oa.FunctionOracle(sine)
-    gradient = jax.grad(lambda xs: oa.label(oracle, xs, chunk_size=4).labels.sum())(XS)
-    assert gap(gradient, np.cos(XS)) < 1e-6
+
+    class Sine(oa.AbstractOracle):
+        has_vjp = has_jvp = False
+
+        def solve(self, x):
+            return oa.Solution(sine(x))
+
+    def total(xs, oracle):
+        return oa.label(oracle, xs, chunk_size=4).labels.sum()
+
+    for oracle in (oa.FunctionOracle(sine), Sine()):
+        assert gap(jax.grad(total)(XS, oracle), np.cos(XS)) < 1e-6
