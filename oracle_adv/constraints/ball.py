@@ -101,14 +101,14 @@ class LpBall(AbstractConstraint):
     def apply(self, x: PyTree[Array], z: Vector) -> PyTree[Array]:
         moved = perturb(x, self.unit(x) * z)
         # Although z is within its bounds, rounding could take the input just outside its own.
-        bounds = self._bounds_on_input(x)
+        bounds = self.bounds(x)
         lower = trees.unflatten(bounds.lower, x)
         upper = trees.unflatten(bounds.upper, x)
         return jax.tree.map(jnp.clip, moved, lower, upper)
 
     def violations(self, x: PyTree[Array]) -> Violations:
         entries = trees.flatten(x)
-        bounds = self._bounds_on_input(x)
+        bounds = self.bounds(x)
         found = {}
         if self.lower is not None:
             found["has an entry below the constraint's `lower`"] = ~jnp.all(entries >= bounds.lower)
@@ -121,7 +121,7 @@ class LpBall(AbstractConstraint):
             found[fixed] = jnp.all(self.unit(x) == 0)
         return found
 
-    def _bounds_on_input(self, x: PyTree[Array]) -> Bounds:
+    def bounds(self, x: PyTree[Array]) -> Bounds:
         return Bounds(
             lower=_for_each_entry(self.lower, x, name="lower", default=-math.inf),
             upper=_for_each_entry(self.upper, x, name="upper", default=math.inf),
@@ -130,7 +130,7 @@ class LpBall(AbstractConstraint):
     def _bounds_on_z(self, x: PyTree[Array]) -> Bounds | None:
         if self.lower is None and self.upper is None:
             return None
-        bounds = self._bounds_on_input(x)
+        bounds = self.bounds(x)
         entries = trees.flatten(x)
         unit = nonzero(self.unit(x))
         return Bounds(lower=(bounds.lower - entries) / unit, upper=(bounds.upper - entries) / unit)

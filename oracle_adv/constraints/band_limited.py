@@ -61,24 +61,24 @@ class BandLimitedBall(AbstractConstraint):
 
     def project(self, x: PyTree[Array], z: Vector) -> Vector:
         # The low modes are a subspace through the ball's centre, so the two projections compose.
-        return project(self._low_pass(x, z), self.radius, p=2, bounds=None)
+        return project(self.allowed_part(x, z), self.radius, p=2, bounds=None)
 
     def move(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar, steepest: bool) -> Vector:
-        direction = normalise(self._low_pass(x, g)) if steepest else g
+        direction = normalise(self.allowed_part(x, g)) if steepest else g
         return self.project(x, z + size * direction)
 
     def violations(self, x: PyTree[Array]) -> Violations:
         return self._units.violations(x)
 
-    def _low_pass(self, x: PyTree[Array], z: Vector) -> Vector:
-        """z without its high modes. Each array of x is a field, or a stack of fields."""
+    def allowed_part(self, x: PyTree[Array], g: Vector) -> Vector:
+        """g without its high modes. Each array of x is a field, or a stack of fields."""
 
         def low_pass(array: Array) -> Array:
             if array.ndim == 0:
                 return array
             grid = array.shape[-(self.num_dims or array.ndim) :]
-            kept = jnp.asarray(mode_lengths(grid), z.dtype) <= trees.cast(self.modes, z.dtype)
+            kept = jnp.asarray(mode_lengths(grid), g.dtype) <= trees.cast(self.modes, g.dtype)
             fields = array.reshape(-1, *grid)
             return jax.vmap(filter_field, in_axes=(0, None))(fields, kept).reshape(array.shape)
 
-        return trees.flatten(jax.tree.map(low_pass, trees.unflatten(z, x)))
+        return trees.flatten(jax.tree.map(low_pass, trees.unflatten(g, x)))

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.arguments import check_positive
+from .projections import Bounds
 from .protocol import AbstractConstraint, Scalar, Vector, Violations
 
 
@@ -82,6 +83,10 @@ class Flips(AbstractConstraint):
         # Selecting gives exactly the other value, where adding `unit * z` would round.
         unflipped = jnp.where(jnp.isnan(z), z, trees.flatten(x))
         return trees.unflatten(jnp.where(z > 0.5, self._levels(x).flipped, unflipped), x)
+
+    def bounds(self, x: PyTree[Array]) -> Bounds:
+        levels = self._levels(x)
+        return Bounds(lower=jnp.minimum(*levels), upper=jnp.maximum(*levels))
 
     def violations(self, x: PyTree[Array]) -> Violations:
         levels = self._levels(x)

@@ -1,6 +1,7 @@
 """Where an attack may go: the protocol, and one sample's view of it."""
 
 import abc
+import math
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -16,6 +17,7 @@ from ..core.norms import nonzero, normalise
 from ..execution.devices import off_other_meshes
 from ..execution.tracing import cache_for, call_compiled
 from .directions import smooth_direction
+from .projections import Bounds
 
 Vector = Float[Array, " size"]
 Scalar = Float[Array, ""]
@@ -78,6 +80,34 @@ class AbstractConstraint(eqx.Module):
     def apply(self, x: PyTree[Array], z: Vector) -> PyTree[Array]:
         """The input that z stands for, shaped like x."""
         return perturb(x, self.unit(x) * z)
+
+    def bounds(self, x: PyTree[Array]) -> Bounds:
+        """The smallest and the largest value of each entry of an input, as two flat vectors.
+
+        Finite differences may step a little past the radius, but never past these. By default
+        they are infinite.
+        """
+        infinite = jnp.full_like(trees.flatten(x), math.inf)
+        return Bounds(lower=-infinite, upper=infinite)
+
+    def continuous(self, x: PyTree[Array]) -> Bool[Array, " size"]:
+        """Which entries finite differences may move by a small step: by default, the free ones."""
+        return self.unit(x) != 0
+
+    def allowed_part(self, x: PyTree[Array], g: Vector) -> Vector:
+        """The orthogonal projection of g onto the subspace in which all allowed z lie.
+
+        By default it sets the fixed entries to zero.
+        """
+        return jnp.where(self.unit(x) != 0, g, 0)
+
+    def random_direction(self, x: PyTree[Array], key: PRNGKeyArray) -> Vector:
+        """A random z of 2-norm 1 in that subspace. By default it is made of smooth fields."""
+        return normalise(self.allowed_part(x, smooth_direction(key, x, self.unit(x))))
+
+    def describe(self) -> str:
+        """What is allowed, as a sentence for the report of an audit."""
+        return f"Each input may move within a {type(self).__name__}."
 
     def violations(self, x: PyTree[Array]) -> Violations:
         """The ways in which a clean input can be unfit for this constraint. By default, none.
@@ -187,7 +217,7 @@ class Region(eqx.Module):
 
     def random_direction(self, key: PRNGKeyArray) -> Vector:
         """A random z of 2-norm 1, made of smooth fields. Pass it to `move` or `boundary`."""
-        return smooth_direction(key, self.x, self.unit)
+        return self._as_point(self.constraint.random_direction(self.x, key), "random_direction")
 
     def _as_point(self, z: Vector, method: str) -> Vector:
         """Checks what a constraint's method returned, and gives it the search's dtype."""
