@@ -9,9 +9,10 @@ from ..auditing import driver as auditing
 from ..auditing import result
 from ..core.arguments import check_positive
 from ..report.wording import percent
+from .budget import Budget
 from .imports import is_import, model_from, oracle_from
 from .messages import IGNORE_OUTPUTS, OVERWRITE, Switch, spelled_as
-from .options import Budget, Data, Solver, check_count_option, claim_files, devices_from, keys_from
+from .options import Data, Solver, check_count_option, claim_files, devices_from, keys_from
 
 GATE_FAILED = 3
 

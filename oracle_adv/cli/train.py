@@ -16,10 +16,10 @@ from ..storage.atomic import write_json
 from ..training import loop
 from ..training.checkpoint import resume_or_replace
 from ..training.history import TrainResult
+from .budget import Budget
 from .imports import model_from
 from .messages import IGNORE_OUTPUTS, OVERWRITE, spelled_as
 from .options import (
-    Budget,
     Data,
     Solver,
     claim_files,
