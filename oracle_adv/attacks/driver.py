@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import AbstractConstraint, Region, Scalar, sample_radii, without_radius
 from ..core import trees
@@ -96,6 +96,23 @@ def attack(
         warm_start=init is not None,
         history=history,
     )
+    return run_search(
+        search, constraint, xs, radii, keys, init, chunk_size=chunk_size, devices=devices
+    )
+
+
+def run_search(
+    search: Search,
+    constraint: AbstractConstraint,
+    xs: PyTree[Array],
+    radii: Float[ArrayLike, " batch"],
+    keys: PRNGKeyArray,
+    init: PyTree[Array] | None,
+    *,
+    chunk_size: int | None,
+    devices: Devices,
+) -> AttackResult:
+    """Runs a planned search around each sample of a batch that is already checked."""
     shared = stamp_parts(search, without_radius(constraint), trees.like_sample(xs))
     result = map_samples(
         _attack_one, shared, xs, radii, keys, init, chunk_size=chunk_size, devices=devices

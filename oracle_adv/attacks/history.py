@@ -39,6 +39,12 @@ class Record(eqx.Module):
         """This path, with one more point."""
         return jax.tree.map(lambda path, point: jnp.concatenate([path, point[None]]), self, last)
 
+    def held_after(self, count: Int[Array, ""]) -> "Record":
+        """This path, staying at its last real point after `count` of them, and no longer active."""
+        positions = jnp.arange(len(self.active), dtype=count.dtype)
+        held = trees.take(self, jnp.minimum(positions, count - 1))
+        return trees.replace(held, active=held.active & (positions < count))
+
 
 def history_of(region: Region, path: Record, errors: Float[Array, " points"]) -> AttackHistory:
     """One sample's history. `mark_undefined_angles` completes it, outside the compiled search."""

@@ -66,6 +66,7 @@ class Loop(eqx.Module):
         region: The allowed points.
         clean: The evaluation at the clean input, or `None` if the first step will make it.
         steps: The number of gradient evaluations.
+        stop: The step before which to end early, or `None` to take them all.
         history: Whether the records keep their points.
     """
 
@@ -74,6 +75,7 @@ class Loop(eqx.Module):
     region: Region
     clean: Evaluation | None
     steps: int = eqx.field(static=True)
+    stop: Int[Array, ""] | None
     history: bool = eqx.field(static=True)
 
     def run(
@@ -107,10 +109,16 @@ class Loop(eqx.Module):
             active=active,
         )
         at_clean_input = (jnp.arange(self.steps) == 0) & (init is None)
+        items = (jax.random.split(steps_key, self.steps), at_clean_input)
         # These steps are nearly all of an attack's time. In one compiled loop they reuse their
         # buffers, which is worth the solver's second copy. Host code gains nothing from that.
-        scan = loops.scan if host_switches(self.landscape.error) else jax.lax.scan
-        return scan(step, start, (jax.random.split(steps_key, self.steps), at_clean_input))
+        if host_switches(self.landscape.error):
+            state, path = loops.scan(step, start, items, self.stop)
+        elif self.stop is None:
+            state, path = jax.lax.scan(step, start, items)
+        else:  # Inside a `jit` of its own, the loop is not cut into stages.
+            state, path = jax.jit(functools.partial(loops.scan, step))(start, items, self.stop)
+        return state, path if self.stop is None else path.held_after(self.stop)
 
     def candidate(self, z: Vector, evaluation: Evaluation) -> Candidate:
         """An evaluated point, with its objective."""

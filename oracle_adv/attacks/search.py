@@ -6,6 +6,7 @@ with, and judges whether that result can be believed.
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import Region, Vector
@@ -33,6 +34,7 @@ class Search(eqx.Module):
         rule: Proposes each next point.
         steps: The number of gradient evaluations.
         history: Whether the result has a history.
+        stop: The step before which to end early, if any. See `stopping_after`.
     """
 
     error: ErrorOperator
@@ -40,6 +42,17 @@ class Search(eqx.Module):
     rule: AbstractRule
     steps: int = eqx.field(static=True)
     history: bool = eqx.field(static=True)
+    stop: Int[Array, ""] | None = None
+
+    def stopping_after(self, steps: int) -> "Search":
+        """The first steps of this search. All such searches share one compiled program."""
+        return trees.replace(self, stop=np.asarray(min(steps, self.steps), np.int32))
+
+    def most_solves(self, *, warm_start: bool) -> int:
+        """The most solves that one sample takes, apart from any for its history."""
+        steps = self.steps if self.stop is None else int(self.stop)
+        clean = int(solves_clean_first(self.landscape, warm_start))
+        return clean + steps * self.landscape.solves + int(not self._leaves_last_untried)
 
     def run(self, region: Region, key: PRNGKeyArray, init: PyTree[Array] | None) -> AttackResult:
         """Attacks one sample, starting from `init`, or from the clean input if that is `None`."""
@@ -55,6 +68,7 @@ class Search(eqx.Module):
             region=region,
             clean=clean,
             steps=self.steps,
+            stop=self.stop,
             history=self.history,
         )
         state, path = loop.run(init, active, key)
@@ -86,6 +100,10 @@ class Search(eqx.Module):
             gradient=loop.landscape.kind,
         )
 
+    @property
+    def _leaves_last_untried(self) -> bool:
+        return self.landscape.sees_truth and self.rule.returns_best and self.steps >= _LONG_SEARCH
+
     def _evaluate(self, x: PyTree[Array], active: Bool[Array, ""]) -> Evaluation:
         """The model and the true oracle at x. A sample that is no longer active has failed."""
         return self.error(trees.nan_unless(active, x))
@@ -104,7 +122,7 @@ class Search(eqx.Module):
                 z = jnp.where(state.active, state.z, z)
             return solve_at(z, active=path.active[0])
 
-        if self.rule.returns_best and self.steps >= _LONG_SEARCH:
+        if self._leaves_last_untried:
             return state.kept, loop.record(state.kept, path.status[-1], active=jnp.array(False))
 
         last, record = solve_at(jnp.where(state.active, state.z, state.kept.z), state.active)

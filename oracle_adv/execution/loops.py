@@ -26,9 +26,15 @@ class _Progress(eqx.Module):
 
 
 def scan(
-    step: Callable[[State, Any], tuple[State, Output]], state: State, items: PyTree[Array]
+    step: Callable[[State, Any], tuple[State, Output]],
+    state: State,
+    items: PyTree[Array],
+    stop: Int[Array, ""] | None = None,
 ) -> tuple[State, Output]:
-    """Calls `step(state, item)` for each item. Returns the last state, and the outputs stacked."""
+    """Calls `step(state, item)` for each item. Returns the last state, and the outputs stacked.
+
+    With `stop`, which may be traced, it ends before that item, and the later outputs are zero.
+    """
     length, items = batch_size(items, "items"), jax.tree.map(jnp.asarray, items)
 
     def item(index: Int[Array, ""]) -> PyTree[Array]:
@@ -48,9 +54,8 @@ def scan(
         return _Progress(old.count + 1, state, jax.tree.map(store, old.outputs, output))
 
     blank = jax.tree.map(lambda like: jnp.zeros((length, *like.shape), like.dtype), shapes[1])
-    last = jax.lax.while_loop(
-        lambda now: now.count < length, advance, _Progress(start, state, blank)
-    )
+    end = length if stop is None else jnp.minimum(stop, length)
+    last = jax.lax.while_loop(lambda now: now.count < end, advance, _Progress(start, state, blank))
     return last.state, last.outputs
 
 

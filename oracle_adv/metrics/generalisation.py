@@ -81,14 +81,15 @@ def generalisation_error(
 
 
 def _at_input(error: ErrorOperator, x: PyTree[Array]) -> GeneralisationError:
-    return _measure(error(x))
+    return error_of(error(x))
 
 
 def _at_pair(error: ErrorOperator, x: PyTree[Array], target: Solution) -> GeneralisationError:
-    return _measure(error.against(x, target))
+    return error_of(error.against(x, target))
 
 
-def _measure(evaluation: Evaluation) -> GeneralisationError:
+def error_of(evaluation: Evaluation) -> GeneralisationError:
+    """The sizes of one sample's error."""
     error = evaluation.error
     target_norm = evaluation.target_norm
     entries = sum(leaf.size for leaf in jax.tree.leaves(evaluation.target))

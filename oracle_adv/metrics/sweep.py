@@ -98,7 +98,7 @@ def budget_sweep(
 
 
 def never_falling(results: Sequence[AttackResult]) -> list[AttackResult]:
-    """Takes each sample from a smaller radius's attack where that found a larger error.
+    """Takes each sample from a smaller radius's attack where that found a larger objective.
 
     The results must be in order of increasing radius. Unless they are traced, this works in NumPy
     and returns NumPy arrays, so that nothing is compiled.
@@ -109,7 +109,7 @@ def never_falling(results: Sequence[AttackResult]) -> list[AttackResult]:
 
 
 def _keep_larger(smaller_radius: AttackResult, result: AttackResult) -> AttackResult:
-    keep = smaller_radius.ok & result.ok & (smaller_radius.error > result.error)
+    keep = smaller_radius.ok & result.ok & (smaller_radius.objective > result.objective)
     numpy = jnp if isinstance(keep, jax.Array) else np
 
     def choose(kept: Array, new: Array) -> Any:

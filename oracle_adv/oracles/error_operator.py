@@ -1,5 +1,6 @@
 """The error operator E = F - G, which attacks, metrics and training all share."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -154,7 +155,8 @@ class ErrorOperator(eqx.Module):
         self.oracle = oracle
         self.output_scale = trees.parameters(output_scale)
         for leaf in jax.tree.leaves(self.output_scale):
-            check_positive("output_scale", leaf)
+            if not trees.is_traced(leaf):  # An infinite scale leaves its entry out.
+                check_positive("output_scale", leaf[leaf != math.inf])
 
     @property
     def has_vjp(self) -> bool:
