@@ -16,7 +16,8 @@ from ..core.errors import AlreadyExists, Argument
 def open_atomically(path: Path) -> Iterator[BinaryIO]:
     """Opens a hidden file for writing, which replaces `path` in one step when the block ends.
 
-    If the block raises, `path` stays as it was. Its folder is made if needed.
+    If the block raises, `path` stays as it was, and an `OSError` names it. Its folder is made if
+    needed.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
@@ -26,6 +27,9 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        # A full disk names no file, and the hidden one would mean nothing to the user.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
