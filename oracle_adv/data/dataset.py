@@ -51,7 +51,8 @@ def load_dataset(
     error lists its arrays and says which keyword to pass.
 
     Args:
-        path: The file. Of HDF5, MATLAB v7.3 and `.npy`, only the chosen part is read.
+        path: The file. Of HDF5, MATLAB v7.3 and `.npy`, only the chosen part is read. It may also
+            be the folder that is an `ExternalOracle`'s `store`, which gives every pair in it.
         inputs: The name of the input array, or of a trajectory, or of a group of arrays. By
             default it is found from customary names, such as `x` and `y`.
         outputs: The name of the output array, or of the trajectory that follows the inputs. By

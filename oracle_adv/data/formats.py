@@ -12,12 +12,20 @@ from typing import Any
 import numpy as np
 
 from ..core.extras import require_extra
+from ..storage.solves import is_store
 from .contents import Contents, Index, StoredArray
+from .stores import arrays_of_store
 
 
 @contextlib.contextmanager
 def open_file(path: Path) -> Iterator[Contents]:
     """Opens a file with the reader for its suffix. Its arrays can be read until the block ends."""
+    if is_store(path):
+        arrays = arrays_of_store(path)
+        yield Contents(path, {name: _in_memory(array) for name, array in arrays.items()})
+        return
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, but not a store of solves. Name a file.")
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     reader = _READERS.get(path.suffix.lower())
