@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint, Region, Scalar, sample_radii, without_radius
+from ..constraints.protocol import AbstractConstraint, Region, Scalar, without_radius
+from ..constraints.resolution import inputs_and_radii
 from ..core import trees
 from ..core.arguments import check_count, check_type
-from ..core.batches import as_batch, as_batch_like, batch_size, sample_size
+from ..core.batches import as_batch_like, batch_size, sample_size
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import sample_keys
 from ..execution.chunks import map_samples
@@ -81,8 +82,7 @@ def attack(
         devices: The devices to share the samples between, such as `jax.devices()`. By default
             one device takes them all.
     """
-    xs = as_batch(xs, "xs")
-    radii = sample_radii(constraint, xs)
+    xs, radii = inputs_and_radii(constraint, xs)
     keys = sample_keys(key, batch_size(xs, "xs"))
     if init is not None:
         init = as_batch_like(init, xs, "init")

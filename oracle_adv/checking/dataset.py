@@ -12,6 +12,7 @@ from ..core.arguments import check_count, check_positive
 from ..core.batches import as_batch, as_rows, batch_size
 from ..core.errors import Argument, ArgumentError
 from ..core.measures import floor_for, relative_error
+from ..core.precision import check_batch
 from ..execution.devices import Devices
 from ..oracles import tasks
 from ..oracles.labels import Labelled, describe_failures, label
@@ -121,6 +122,7 @@ def as_outputs(outputs: PyTree, xs: PyTree[Array]) -> PyTree[Array]:
         raise ArgumentError(
             Argument("outputs"), f" has {num_outputs} samples, but the inputs have {num_inputs}."
         )
+    check_batch(outputs, "outputs", trees.dtype_of(xs))
     return trees.cast(outputs, trees.dtype_of(xs))
 
 

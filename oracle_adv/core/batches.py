@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from . import trees
+from .precision import check_batch
 
 
 def batch_size(batch: PyTree[Array], name: str) -> int:
@@ -33,8 +34,11 @@ def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
     """Converts and checks a user's batch. Values that are traced are left to the status.
 
     A NumPy batch stays on the host, and is not copied if it has a dtype that JAX computes in.
+    Float64 that has to be rounded is refused if that would destroy its signal.
     """
     batch = jax.tree.map(_as_array, batch)
+    check_batch(batch, name)
+    batch = jax.tree.map(_in_jax_dtype, batch)
     trees.check_floats(batch, name)
     batch_size(batch, name)
     if not trees.is_traced(batch):
@@ -48,11 +52,14 @@ def _as_array(leaf: Any) -> Array | np.ndarray:
     if isinstance(leaf, jax.Array) and not isinstance(leaf.sharding, NamedSharding):
         return leaf
     # An array that is sharded over a user's mesh comes to the host, since we deal out the samples.
-    array = np.asarray(leaf)
+    return np.asarray(leaf)
+
+
+def _in_jax_dtype(leaf: Array | np.ndarray) -> Array | np.ndarray:
+    if not isinstance(leaf, np.ndarray):
+        return leaf
     with np.errstate(over="ignore"):  # What overflows is refused as infinite.
-        return array.astype(
-            jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False
-        )
+        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")), copy=False)
 
 
 def finite_rows(batch: PyTree) -> Bool[np.ndarray, " batch"]:

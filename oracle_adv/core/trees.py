@@ -11,6 +11,8 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from .precision import check_sample
+
 T = TypeVar("T")
 
 
@@ -74,7 +76,8 @@ def parameters(tree: T) -> T:
 
 
 def as_floats(tree: PyTree, name: str) -> PyTree[Array]:
-    """Converts a user's arrays to JAX, and refuses those that cannot be differentiated."""
+    """Converts a user's arrays to JAX, and refuses those that are unfit to compute with."""
+    check_sample(tree, name)
     tree = jax.tree.map(jnp.asarray, tree)
     check_floats(tree, name)
     return tree

@@ -5,15 +5,17 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..core import trees
 from ..core.batches import as_batch
 from ..core.measures import relative_error
+from ..core.rounding_log import check_errors
 from ..core.status import PerSample, Solution
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
 from ..execution.snapshots import values_only
 from ..execution.tracing import trace_scope
 from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
-from ..oracles.labels import Labelled
+from ..oracles.labels import Labelled, check_pairs
 from ..oracles.protocol import AbstractOracle
 from ..oracles.tasks import NoSolve
 
@@ -68,16 +70,21 @@ def generalisation_error(
     """
     error = ErrorOperator(model, oracle, output_scale)
     if isinstance(xs, Labelled):
+        check_pairs(xs)
         with values_only((error, xs)):
             error = prepare_operator(error.using(NoSolve()), xs.model_inputs)
         targets = Solution(xs.labels, xs.status)
-        return map_samples(
+        result = map_samples(
             _at_pair, error, xs.model_inputs, targets, chunk_size=chunk_size, devices=devices
         )
-    xs = as_batch(xs, "xs")
-    with values_only((error, xs)):
-        error = prepare_operator(error, xs)
-    return map_samples(_at_input, error, xs, chunk_size=chunk_size, devices=devices)
+    else:
+        xs = as_batch(xs, "xs")
+        with values_only((error, xs)):
+            error = prepare_operator(error, xs)
+        result = map_samples(_at_input, error, xs, chunk_size=chunk_size, devices=devices)
+    if not trees.is_traced(result):
+        check_errors(error.model, result.norm, result.target_norm)
+    return result
 
 
 def _at_input(error: ErrorOperator, x: PyTree[Array]) -> GeneralisationError:

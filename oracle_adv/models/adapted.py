@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core.batches import as_batch
+from ..core.precision import check_sample
 from ..core.trees import Frozen
 
 
@@ -39,6 +40,7 @@ class Affine(eqx.Module):
 
     def __call__(self, x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
         """Applies the map to one sample."""
+        check_sample(x, "x")
         x = jnp.asarray(x)
 
         def like_x(parameter: Float[Array, "..."]) -> Float[Array, " *shape"]:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Int, PyTree
 from ..core import trees
 from ..core.arguments import check_type
 from ..core.batches import as_batch
+from ..core.precision import check_batch
 from ..core.status import PerSample, Status
 from ..execution.chunks import explaining_scalar_samples, map_samples
 from ..execution.devices import Devices
@@ -27,6 +28,12 @@ class Labelled(PerSample):
     model_inputs: PyTree[Array]
     labels: PyTree[Array]
     status: Int[Array, " *batch"]
+
+
+def check_pairs(pairs: Labelled) -> None:
+    """Raises if a user's own pairs hold float64 values that rounding would destroy."""
+    check_batch(pairs.model_inputs, "model_inputs")
+    check_batch(pairs.labels, "labels", trees.dtype_of(pairs.model_inputs))
 
 
 @trace_scope()

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ..checking.dataset import stored_pairs
-from ..constraints.protocol import AbstractConstraint, sample_radii
+from ..constraints.protocol import AbstractConstraint
+from ..constraints.resolution import inputs_and_radii
 from ..core import trees
 from ..core.batches import as_batch, batch_size
 from ..core.measures import floor_for
@@ -44,10 +45,13 @@ class Samples:
     @classmethod
     def checked(cls, xs: PyTree, constraint: AbstractConstraint | None) -> Self:
         """Converts a user's inputs, and checks them against the constraint."""
-        xs = as_batch(xs, "xs")
+        if constraint is None:
+            xs, radii = as_batch(xs, "xs"), None
+        else:
+            xs, radii = inputs_and_radii(constraint, xs)
         return cls(
             inputs=jax.tree.map(np.asarray, xs),
-            radii=None if constraint is None else np.asarray(sample_radii(constraint, xs)),
+            radii=None if radii is None else np.asarray(radii),
             size=batch_size(xs, "xs"),
         )
 
