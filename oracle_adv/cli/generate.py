@@ -8,7 +8,8 @@ import numpy as np
 
 from ..data.generation import label_on_host, save_pairs
 from ..oracles.labels import describe_failures
-from .options import Data, Solver, claim_files, devices_from, keys_from
+from .options import Data, Solver, devices_from, keys_from
+from .results import claim_out
 
 
 def generate(
@@ -33,13 +34,14 @@ def generate(
     keys = keys_from(seed)
     if out.suffix != ".npz":
         raise ValueError(f"--out must end in .npz, but is {out}.")
-    claim_files(out.parent, (out.name,), overwrite)
-    oracle = solver.build()
-    xs = jax.tree.map(np.asarray, data.load(solver, keys.train, split="train").inputs)
-    pairs = label_on_host(oracle, xs, chosen_devices)
-    if not pairs.ok.any():
-        raise RuntimeError(describe_failures(oracle, xs, pairs.status))
-    if not pairs.ok.all():
-        print(f"Left out: {describe_failures(oracle, xs, pairs.status)}", file=sys.stderr)
-    save_pairs(out, xs, pairs)
+    with claim_out(out.parent, (out.name,), overwrite) as files:
+        oracle = solver.build()
+        xs = jax.tree.map(np.asarray, data.load(solver, keys.train, split="train").inputs)
+        pairs = label_on_host(oracle, xs, chosen_devices)
+        if not pairs.ok.any():
+            raise RuntimeError(describe_failures(oracle, xs, pairs.status))
+        if not pairs.ok.all():
+            print(f"Left out: {describe_failures(oracle, xs, pairs.status)}", file=sys.stderr)
+        with files.writing() as staged:
+            save_pairs(staged / out.name, xs, pairs)
     print(f"Saved {np.count_nonzero(pairs.ok)} pairs in {out}")

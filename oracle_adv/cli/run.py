@@ -6,7 +6,7 @@ from typing import Literal
 
 from rich.console import Console
 
-from ..problems.experiment import run_and_audit
+from ..problems.experiment import FILES, run_and_audit
 from ..problems.problem import Size
 from .messages import OVERWRITE, spelled_as
 from .options import (
@@ -14,6 +14,7 @@ from .options import (
     check_count_option,
     devices_from,
 )
+from .results import claim_out
 
 
 def run(
@@ -52,9 +53,13 @@ def run(
         base_epochs=epochs or benchmark.base_epochs,
         hardening_epochs=hardening_epochs or benchmark.hardening_epochs,
     )
-    with spelled_as(overwrite=OVERWRITE, directory="--out"):
-        results, report = run_and_audit(
-            benchmark, out, seed=seed, overwrite=overwrite, devices=chosen_devices, progress=True
-        )
-    Console().print(report)
+    with claim_out(out, FILES, overwrite) as files:
+        with spelled_as(overwrite=OVERWRITE, directory="--out"):
+            experiment = run_and_audit(
+                benchmark, files, seed=seed, devices=chosen_devices, progress=True
+            )
+        try:  # Saving comes first, so that a closed pipe loses nothing.
+            results = experiment.save(files)
+        finally:
+            Console().print(experiment.report)
     print(f"Saved the models in {out}, after {results['seconds']:.0f} s. See {out / 'report.html'}")

@@ -13,6 +13,7 @@ from ..models.saving import save_model
 from ..oracles.labels import label
 from ..oracles.protocol import AbstractOracle
 from ..storage.atomic import write_json
+from ..storage.folders import Results
 from ..training import loop
 from ..training.checkpoint import resume_or_replace
 from ..training.history import TrainResult
@@ -22,10 +23,13 @@ from .messages import IGNORE_OUTPUTS, OVERWRITE, spelled_as
 from .options import (
     Data,
     Solver,
-    claim_files,
     devices_from,
     keys_from,
 )
+from .results import claim_out
+
+_MODEL = "model.safetensors"
+_HISTORY = "history.json"
 
 
 def train(
@@ -67,8 +71,7 @@ def train(
     chosen_devices = devices_from(devices)
     keys = keys_from(seed)
     oracle = solver.build()
-    model_file = out / "model.safetensors"
-    history_file = out / "history.json"
+    model_file = out / _MODEL
     checkpoints = out / ".train-checkpoints"
     if clean and budget != Budget():
         raise ValueError("--clean makes no attack, so it takes no budget.")
@@ -82,7 +85,6 @@ def train(
         initial_model = _new_model(solver, oracle, dataset.inputs, keys.model, chosen_devices)
     else:
         initial_model = model_from(model, like)
-    claim_files(out, (model_file.name, history_file.name), overwrite)
 
     def fit() -> TrainResult:
         return loop.train(
@@ -101,26 +103,39 @@ def train(
             devices=chosen_devices,
         )
 
-    with spelled_as(
-        epochs="--epochs",
-        max_seconds="--max-seconds",
-        max_solves="--max-solves",
-        outputs=IGNORE_OUTPUTS,
-        drop_endpoint="--drop-endpoint",
-        learning_rate="--learning-rate",
-        batch_size="--batch-size",
-        directory="--out",
-        overwrite=OVERWRITE,
-    ):
-        trained = resume_or_replace(fit, checkpoints, overwrite)
-    save_model(model_file, trained.model)
+    with claim_out(out, (_HISTORY, _MODEL), overwrite) as files:
+        with spelled_as(
+            epochs="--epochs",
+            max_seconds="--max-seconds",
+            max_solves="--max-solves",
+            outputs=IGNORE_OUTPUTS,
+            drop_endpoint="--drop-endpoint",
+            learning_rate="--learning-rate",
+            batch_size="--batch-size",
+            directory="--out",
+            overwrite=OVERWRITE,
+        ):
+            trained = resume_or_replace(fit, checkpoints, overwrite)
+        try:  # Saving comes first, so that a closed pipe loses nothing.
+            _save(trained, files)
+        finally:
+            print(_summary(trained))
+        shutil.rmtree(checkpoints)
+    print(f"Saved {model_file}")
+
+
+def _save(trained: TrainResult, files: Results) -> None:
     history = [dataclasses.asdict(epoch) for epoch in trained.history]
-    write_json(history_file, {"format_version": 1, "history": history})
-    shutil.rmtree(checkpoints)
+    with files.writing() as staged:
+        save_model(staged / _MODEL, trained.model)
+        write_json(staged / _HISTORY, {"format_version": 1, "history": history})
+
+
+def _summary(trained: TrainResult) -> str:
     last = trained.history[-1]
-    print(
-        f"Saved {model_file} after {len(history)} epochs, {last.seconds:.0f} s and "
-        f"{last.num_solves} solves. The last epoch's loss was {last.loss:.3g}."
+    return (
+        f"Trained for {len(trained.history)} epochs, {last.seconds:.0f} s and {last.num_solves} "
+        f"solves. The last epoch's loss was {last.loss:.3g}."
     )
 
 

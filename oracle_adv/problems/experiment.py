@@ -20,7 +20,8 @@ from ..models.saving import save_model
 from ..report.findings import Figures, count_failed
 from ..report.page import worst_cases_figure
 from ..report.plotting import as_png
-from ..storage.atomic import claim_folder, write_atomically, write_json
+from ..storage.atomic import write_atomically, write_json
+from ..storage.folders import Results, claim_results
 from ..training.checkpoint import resume_or_replace
 from ..training.history import TrainResult
 from ..training.loop import train
@@ -37,6 +38,7 @@ FILES = (
     "results.json",
 )
 
+_CHECKPOINTS = ".run-checkpoints"
 _SUITE_SAMPLES = 8  # The most inputs in each set of a suite other than `validation`.
 
 
@@ -63,19 +65,43 @@ def run_experiment(
             one.
         progress: Whether to show progress bars on a terminal. It does by default.
     """
-    results, _ = run_and_audit(
-        problem, Path(out), seed=seed, overwrite=overwrite, devices=devices, progress=progress
-    )
-    return results
+    with claim_results(Path(out), FILES, overwrite) as files:
+        experiment = run_and_audit(problem, files, seed=seed, devices=devices, progress=progress)
+        return experiment.save(files)
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """An experiment that has run, but is not yet saved.
+
+    Attributes:
+        trained: The base model's run and the hardened one's.
+        report: The audit of both.
+        results: The figures of `results.json`, but for the time.
+        start: When it began, by `time.perf_counter`.
+    """
+
+    trained: dict[str, TrainResult]
+    report: Audit
+    results: dict[str, Any]
+    start: float
+
+    def save(self, files: Results) -> dict[str, Any]:
+        """Writes all the files, deletes the checkpoints, and returns what `results.json` holds."""
+        with files.writing() as staged:
+            _save_models_and_audit(staged, self.trained, self.report)
+            results = self.results | {"seconds": time.perf_counter() - self.start}
+            write_json(staged / "results.json", results)
+        shutil.rmtree(files.folder / _CHECKPOINTS)
+        return results
 
 
 def run_and_audit(
-    problem: Problem, out: Path, seed: int, overwrite: bool, devices: Devices, progress: bool
-) -> tuple[dict[str, Any], Audit]:
-    """Does what `run_experiment` does, and returns the audit too."""
+    problem: Problem, files: Results, *, seed: int, devices: Devices, progress: bool
+) -> Experiment:
+    """Trains, hardens and audits, with checkpoints in the folder that `FILES` are claimed in."""
     start = time.perf_counter()
-    claim_folder(out, FILES, overwrite)
-    checkpoints = out / ".run-checkpoints"
+    checkpoints = files.folder / _CHECKPOINTS
     key = jax.random.key(seed)
     # `train_base` splits the same key, and takes some of those that are left out here.
     train_key, test_key, shifted_key, attack_key, *_, hardening_key = jax.random.split(key, 10)
@@ -104,7 +130,7 @@ def run_and_audit(
         )
         return {"base": base, "hardened": hardened}
 
-    trained = resume_or_replace(train_both, checkpoints, overwrite)
+    trained = resume_or_replace(train_both, checkpoints, files.overwrite)
     report = audit(
         trained,
         problem.oracle,
@@ -116,8 +142,6 @@ def run_and_audit(
         devices=devices,
         progress=progress,
     )
-    (out / "results.json").unlink(missing_ok=True)  # It comes last, and so marks a whole run.
-    _save_models_and_audit(out, trained, report)
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "oracle_adv": importlib.metadata.version("oracle-adv"),
@@ -129,10 +153,7 @@ def run_and_audit(
     for name, figures in report.figures["models"].items():
         history = [dataclasses.asdict(epoch) for epoch in trained[name].history]
         results[name] = headline_figures(figures) | {"history": history}
-    results["seconds"] = time.perf_counter() - start
-    write_json(out / "results.json", results)
-    shutil.rmtree(checkpoints)
-    return results, report
+    return Experiment(trained=trained, report=report, results=results, start=start)
 
 
 def headline_figures(figures: Figures) -> Figures:
@@ -163,7 +184,7 @@ def _suites(problem: Problem, key: PRNGKeyArray) -> dict[str, dict[str, Array]]:
 def _save_models_and_audit(out: Path, trained: dict[str, TrainResult], report: Audit) -> None:
     for name, result in trained.items():
         save_model(out / f"{name}.safetensors", result.model)
-    report.save(out, overwrite=True)
+    report.save(out)
     xs = trees.take(report.inputs, report.attacked)
     figure = worst_cases_figure(report.models, xs, report.attacked, count=1)
     write_atomically(out / "worst_case.png", as_png(figure))
