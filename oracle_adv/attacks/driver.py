@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint, Region, Scalar, without_radius
+from ..constraints.product import Constraints, as_constraint
+from ..constraints.protocol import AbstractConstraint, Region, Scalar, split_rows, with_row
 from ..constraints.resolution import inputs_and_radii
 from ..core import trees
 from ..core.arguments import check_count, check_type
@@ -40,7 +41,7 @@ def attack(
     model: Callable,
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     *,
     key: PRNGKeyArray,
     objective: AbstractObjective | None = None,
@@ -62,7 +63,8 @@ def attack(
         model: Any callable on one sample. It runs in inference mode.
         oracle: The solver.
         xs: The clean inputs, with the batch on the leading axis.
-        constraint: How far each input may move, such as `LpBall(0.5)`.
+        constraint: How far each input may move, such as `DataBall(xs)` or `LpBall(0.5)`; or a
+            pytree with a constraint for each part of an input.
         key: One random key, or one for each sample.
         objective: What to maximise. The default is the true error, `Discrepancy()`.
         rule: How to step. The default, `Adaptive()`, has nothing to tune.
@@ -82,6 +84,7 @@ def attack(
         devices: The devices to share the samples between, such as `jax.devices()`. By default
             one device takes them all.
     """
+    constraint = as_constraint(constraint)
     xs, radii = inputs_and_radii(constraint, xs)
     keys = sample_keys(key, batch_size(xs, "xs"))
     if init is not None:
@@ -113,9 +116,10 @@ def run_search(
     devices: Devices,
 ) -> AttackResult:
     """Runs a planned search around each sample of a batch that is already checked."""
-    shared = stamp_parts(search, without_radius(constraint), trees.like_sample(xs))
+    constraint, rows = split_rows(constraint, xs)
+    shared = stamp_parts(search, constraint, trees.like_sample(xs))
     result = map_samples(
-        _attack_one, shared, xs, radii, keys, init, chunk_size=chunk_size, devices=devices
+        _attack_one, shared, xs, radii, rows, keys, init, chunk_size=chunk_size, devices=devices
     )
     if result.history is None:
         return result
@@ -126,11 +130,12 @@ def _attack_one(
     shared: Stamped | tuple[Search, AbstractConstraint],
     x: PyTree[Array],
     radius: Scalar,
+    row: PyTree,
     key: PRNGKeyArray,
     init: PyTree[Array] | None,
 ) -> AttackResult:
     search, constraint = shared.value if isinstance(shared, Stamped) else shared
-    return search.run(Region(constraint, x, radius), key, init)
+    return search.run(Region(with_row(constraint, row), x, radius), key, init)
 
 
 def plan_search(

@@ -90,7 +90,7 @@ class Add(AbstractRule):
     def step(
         self, region: Region, probe: Probe, state: None, key: PRNGKeyArray
     ) -> tuple[Vector, None]:
-        gradient = probe.gradient if self.steepest else probe.weight * probe.gradient
+        gradient = probe.gradient if self.steepest else probe.weight * _uphill(region, probe)
         return region.move(probe.z, gradient, self.step_size, steepest=self.steepest), None
 
 
@@ -110,7 +110,13 @@ class Replace(AbstractRule):
     def step(
         self, region: Region, probe: Probe, state: None, key: PRNGKeyArray
     ) -> tuple[Vector, None]:
-        return region.boundary(probe.gradient, steepest=self.steepest), None
+        gradient = probe.gradient if self.steepest else _uphill(region, probe)
+        return region.boundary(gradient, steepest=self.steepest), None
+
+
+def _uphill(region: Region, probe: Probe) -> Vector:
+    """The gradient as a direction to move in. They differ only if the set is stretched."""
+    return region.stretch(region.stretch(probe.gradient))
 
 
 def check_step_size(step_size: Array) -> None:

@@ -54,7 +54,22 @@ def _try_constraint(
     z, gradient, size = point.z, point.gradient, point.value
     moves = [region.move(z, gradient, size, steepest) for steepest in (True, False)]
     points = [region.project(z), region.improve(z, gradient, size), region.input(z)]
-    return moves, points, region.unit, region.valid, region.constraint.norm(z), constraint.discrete
+    directions = [
+        region.stretch(gradient),
+        region.constraint.allowed_part(x, gradient),
+        region.random_direction(jax.random.key(0)),
+        region.spread(z),
+        region.constraint.coordinates(x, trees.unflatten(z, x)),
+    ]
+    entries = [
+        region.unit,
+        region.unit_at(z),
+        region.ranged,
+        region.constraint.bounds(x),
+        region.constraint.continuous(x),
+    ]
+    facts = [region.valid, region.constraint.norm(z), constraint.discrete]
+    return moves, points, directions, entries, facts
 
 
 def _try_rule(

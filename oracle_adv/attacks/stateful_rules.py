@@ -43,7 +43,7 @@ class Adam(AbstractRule):
         self, region: Region, probe: Probe, state: optax.OptState, key: PRNGKeyArray
     ) -> tuple[Vector, optax.OptState]:
         adam = optax.scale_by_adam(b1=self.b1, b2=self.b2, eps=self.eps)
-        direction, state = _update(adam, probe.weight * probe.gradient, state, probe.z)
+        direction, state = _update(adam, region, probe.weight * probe.gradient, state, probe.z)
         direction = direction / nonzero(region.constraint.norm(direction))
         return region.move(probe.z, direction, self.step_size, steepest=False), state
 
@@ -68,7 +68,8 @@ class OptaxRule(AbstractRule):
     def step(
         self, region: Region, probe: Probe, state: optax.OptState, key: PRNGKeyArray
     ) -> tuple[Vector, optax.OptState]:
-        update, state = _update(self.optimiser, -probe.weight * probe.gradient, state, probe.z)
+        gradient = -probe.weight * probe.gradient
+        update, state = _update(self.optimiser, region, gradient, state, probe.z)
         return region.move(probe.z, update, size=1.0, steepest=False), state
 
 
@@ -103,9 +104,15 @@ class Accumulate(AbstractRule):
 
 
 def _update(
-    optimiser: optax.GradientTransformation, gradient: Vector, state: optax.OptState, z: Vector
+    optimiser: optax.GradientTransformation,
+    region: Region,
+    gradient: Vector,
+    state: optax.OptState,
+    z: Vector,
 ) -> tuple[Vector, optax.OptState]:
-    """One update in the dtype of z. Optax mixes dtypes, which strict promotion would refuse."""
+    """One update in the dtype of z, made in the coordinates in which the allowed set is round."""
+    gradient = region.stretch(gradient)
+    # Optax mixes dtypes, which strict promotion would refuse.
     with jax.numpy_dtype_promotion("standard"):
         update, state = optimiser.update(gradient, state, z)
-    return jnp.asarray(update).astype(z.dtype), state
+    return region.stretch(jnp.asarray(update).astype(z.dtype)), state

@@ -1,10 +1,12 @@
 """The Lp ball."""
 
 import math
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core import trees
@@ -12,6 +14,8 @@ from ..core.arguments import check_exponent, check_positive
 from ..core.norms import nonzero, norm
 from .projections import Bounds, project, steepest_direction
 from .protocol import AbstractConstraint, Scalar, Vector, Violations, perturb
+from .settings import SettingMap, as_setting, for_each_entry
+from .wording import amount, limit_clauses, percentage, sentence
 
 
 class LpBall(AbstractConstraint):
@@ -20,16 +24,22 @@ class LpBall(AbstractConstraint):
     For instance, `LpBall(0.02, rms=True, lower=0.0)` allows a change with a root mean square of
     0.02 that leaves no entry negative. Projection is exact for every p, with bounds too.
 
-    Each of `scale`, `lower`, `upper` and `mask` is a number, or is shaped like one sample.
+    Each of `scale`, `weights`, `lower`, `upper` and `mask` is a number, or is shaped like one
+    sample. To [differ by sample](constraints.md#samples-of-several-sizes) it has a batch axis too,
+    as `xs` has, or is a function of the clean input.
 
     Args:
         radius: One number, or one per sample. Step sizes are in its units.
         p: The exponent of the norm, from 1 to `math.inf`. The default is 2.
         rms: If true, the norm takes the mean over the free entries instead of the sum, so that a
-            radius means the same on every grid. For p = 2 that is the root mean square.
+            radius means the same on every grid. For p = 2 that is the root mean square. If an
+            input has arrays of several sizes, each of the smaller ones takes a mean of its own
+            and these add up, so that a scalar beside a field moves by at most the radius.
         relative: If true, the radius is a fraction of each sample's range, max - min, taken over
             its free entries after dividing by `scale`.
         scale: The typical size of each entry, for inputs of mixed units. The default is 1.
+        weights: How much each entry counts in the norm's sum or mean, such as the volume of its
+            cell. A weight of zero fixes an entry. By default all count alike.
         lower: The smallest value that an entry may take. By default there is none.
         upper: The largest value that an entry may take. By default there is none.
         mask: True for the free entries, those that may change. By default all are free.
@@ -43,6 +53,7 @@ class LpBall(AbstractConstraint):
     lower: PyTree
     upper: PyTree
     mask: PyTree
+    weights: PyTree
 
     def __init__(
         self,
@@ -52,29 +63,39 @@ class LpBall(AbstractConstraint):
         rms: bool = False,
         relative: bool = False,
         scale: PyTree = None,
+        weights: PyTree = None,
         lower: PyTree = None,
         upper: PyTree = None,
         mask: PyTree = None,
     ):
         check_positive("radius", radius, or_zero=True)
         check_exponent("p", p)
-        for leaf in jax.tree.leaves(scale):
-            check_positive("scale", leaf)
+        for leaf in jax.tree.leaves(scale, is_leaf=callable):
+            if not callable(leaf):
+                check_positive("scale", leaf)
         self.radius = trees.parameter(radius)
         self.p = p
         self.rms = rms
         self.relative = relative
-        self.scale = trees.parameters(scale)
-        self.lower = trees.parameters(lower)
-        self.upper = trees.parameters(upper)
-        self.mask = trees.parameters(mask)
+        self.scale = as_setting(scale)
+        self.weights = as_setting(weights)
+        self.lower = as_setting(lower)
+        self.upper = as_setting(upper)
+        self.mask = as_setting(mask)
+
+    def map_settings(self, fn: SettingMap, x: PyTree) -> Self:
+        names = ("scale", "weights", "lower", "upper", "mask")
+        return trees.replace(self, **{name: fn(getattr(self, name), x, name) for name in names})
 
     def unit(self, x: PyTree[Array]) -> Vector:
-        scale = _for_each_entry(self.scale, x, name="scale", default=1)
-        free = _for_each_entry(self.mask, x, name="mask", default=1) != 0
+        scale = for_each_entry(self.scale, x, name="scale", default=1)
+        weights = for_each_entry(self.weights, x, name="weights", default=1)
+        free = (for_each_entry(self.mask, x, name="mask", default=1) != 0) & (weights > 0)
         unit = jnp.where(free, scale, 0)
+        if self.weights is not None:
+            unit = unit / jnp.where(free, weights, 1) ** (1 / self.p)
         if self.rms:
-            unit = unit * jnp.sum(free, dtype=unit.dtype) ** (1 / self.p)
+            unit = unit * _totals(jnp.where(free, weights, 0), x) ** (1 / self.p)
         if self.relative:
             entries = trees.flatten(x) / scale
             largest = entries.max(where=free, initial=-math.inf)
@@ -87,11 +108,11 @@ class LpBall(AbstractConstraint):
 
     def project(self, x: PyTree[Array], z: Vector) -> Vector:
         z = jnp.where(self.unit(x) != 0, z, 0)
-        return project(z, self.radius, self.p, self._bounds_on_z(x))
+        return project(z, self.radius, self.p, self.bounds_on_z(x))
 
     def move(self, x: PyTree[Array], z: Vector, g: Vector, size: Scalar, steepest: bool) -> Vector:
         if steepest:
-            bounds = self._bounds_on_z(x)
+            bounds = self.bounds_on_z(x)
             if bounds is not None:  # Spend none of the step on pushing against a bound.
                 has_room = jnp.where(g > 0, z < bounds.upper, z > bounds.lower)
                 g = jnp.where(has_room, g, 0)
@@ -114,7 +135,15 @@ class LpBall(AbstractConstraint):
             found["has an entry below the constraint's `lower`"] = ~jnp.all(entries >= bounds.lower)
         if self.upper is not None:
             found["has an entry above the constraint's `upper`"] = ~jnp.all(entries <= bounds.upper)
-        if self.relative or self.mask is not None or self.scale is not None:
+        if self.weights is not None:
+            weights = for_each_entry(self.weights, x, name="weights", default=1)
+            valid = jnp.isfinite(weights) & (weights >= 0)
+            found["has an entry whose weight is negative or not finite"] = ~jnp.all(valid)
+        if self.scale is not None:
+            scale = for_each_entry(self.scale, x, name="scale", default=1)
+            valid = jnp.isfinite(scale) & (scale > 0)
+            found["has an entry whose `scale` is not finite and positive"] = ~jnp.all(valid)
+        if self.relative or any(part is not None for part in (self.mask, self.scale, self.weights)):
             fixed = (
                 "cannot change: `mask` frees nothing, or the radius is relative to a range of zero"
             )
@@ -123,11 +152,33 @@ class LpBall(AbstractConstraint):
 
     def bounds(self, x: PyTree[Array]) -> Bounds:
         return Bounds(
-            lower=_for_each_entry(self.lower, x, name="lower", default=-math.inf),
-            upper=_for_each_entry(self.upper, x, name="upper", default=math.inf),
+            lower=for_each_entry(self.lower, x, name="lower", default=-math.inf),
+            upper=for_each_entry(self.upper, x, name="upper", default=math.inf),
         )
 
-    def _bounds_on_z(self, x: PyTree[Array]) -> Bounds | None:
+    def describe(self) -> str:
+        return self.describe_for("Each input")
+
+    def describe_for(self, subject: str) -> str:
+        clauses = limit_clauses(self.lower, self.upper, self.mask)
+        return sentence(f"{subject} may change by {self.size_in_words()}", clauses)
+
+    def size_in_words(self) -> str:
+        """The largest change, as in "a 2-norm of at most 0.5"."""
+        size = amount(self.radius)
+        if self.relative:
+            size = f"{percentage(self.radius)} of its range"
+        elif self.scale is not None:
+            size = f"{size} times the scale"
+        if self.p == math.inf:
+            return f"at most {size} in each entry"
+        name = f"{self.p:g}-norm"
+        if self.rms:
+            name = "root mean square" if self.p == 2 else f"mean {name}"
+        return f"a {'' if self.weights is None else 'weighted '}{name} of at most {size}"
+
+    def bounds_on_z(self, x: PyTree[Array]) -> Bounds | None:
+        """The bounds in the units of z, or `None` if there are none."""
         if self.lower is None and self.upper is None:
             return None
         bounds = self.bounds(x)
@@ -136,6 +187,18 @@ class LpBall(AbstractConstraint):
         return Bounds(lower=(bounds.lower - entries) / unit, upper=(bounds.upper - entries) / unit)
 
 
-def _for_each_entry(setting: PyTree, x: PyTree[Array], *, name: str, default: float) -> Vector:
-    """A setting, or the default for `None`, as a flat vector with a value for each entry of x."""
-    return trees.flatten(trees.broadcast_like(default if setting is None else setting, x, name))
+def _totals(weights: Vector, x: PyTree[Array]) -> Vector | Scalar:
+    """For each entry, the sum of the weights of all the entries with which it shares a mean.
+
+    The largest arrays of x share one, as the channels of a field do. If a small array joined them,
+    it could take the budget of all their entries.
+    """
+    sizes = [leaf.size for leaf in jax.tree.leaves(x)]
+    if len(set(sizes)) == 1:
+        return weights.sum()
+    sums = [piece.sum() for piece in jnp.split(weights, np.cumsum(sizes)[:-1])]
+    pairs = list(zip(sums, sizes, strict=True))
+    shared = sum(total for total, size in pairs if size == max(sizes))
+    return jnp.concatenate(
+        [jnp.full(size, shared if size == max(sizes) else total) for total, size in pairs]
+    )

@@ -1,6 +1,6 @@
 """Flips of a two-valued field."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from ..core import trees
 from ..core.arguments import check_positive
 from .projections import Bounds
 from .protocol import AbstractConstraint, Scalar, Vector, Violations
+from .settings import SettingMap, as_setting, for_each_entry
+from .wording import amount, limit_clauses, sentence
 
 
 class _Levels(NamedTuple):
@@ -32,7 +34,8 @@ class Flips(AbstractConstraint):
             radius, and step sizes count flips too.
         low: The smaller of the two values. The default is 0.
         high: The larger of the two values. The default is 1.
-        mask: True for the entries that may flip, shaped like one sample. By default all may.
+        mask: True for the entries that may flip, shaped like one sample, or with a batch axis too,
+            or a function of the clean input. By default all may.
     """
 
     radius: Float[Array, " *batch"]
@@ -52,12 +55,15 @@ class Flips(AbstractConstraint):
         self.radius = trees.parameter(count)
         self.low = trees.parameter(low)
         self.high = trees.parameter(high)
-        self.mask = trees.parameters(mask)
+        self.mask = as_setting(mask)
+
+    def map_settings(self, fn: SettingMap, x: PyTree) -> Self:
+        return trees.replace(self, mask=fn(self.mask, x, "mask"))
 
     def unit(self, x: PyTree[Array]) -> Vector:
-        mask = trees.broadcast_like(1 if self.mask is None else self.mask, x, "mask")
+        mask = for_each_entry(self.mask, x, name="mask", default=1)
         change = self._levels(x).flipped - trees.flatten(x)
-        return jnp.where(trees.flatten(mask) != 0, change, 0)
+        return jnp.where(mask != 0, change, 0)
 
     def norm(self, z: Vector) -> Scalar:
         return jnp.sum(jnp.abs(z))
@@ -96,6 +102,16 @@ class Flips(AbstractConstraint):
             "is not binary: `Flips` needs every entry to equal `low` or `high`": has_third_value,
             "cannot change: `mask` frees nothing": jnp.all(self.unit(x) == 0),
         }
+
+    def describe(self) -> str:
+        return self.describe_for("Each input")
+
+    def describe_for(self, subject: str) -> str:
+        start = (
+            f"{subject} may flip at most {amount(np.floor(self.radius))} of its entries between "
+            f"{amount(self.low)} and {amount(self.high)}"
+        )
+        return sentence(start, limit_clauses(lower=None, upper=None, mask=self.mask))
 
     def _levels(self, x: PyTree[Array]) -> _Levels:
         entries = trees.flatten(x)

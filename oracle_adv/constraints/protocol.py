@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from ..execution.devices import off_other_meshes
 from ..execution.tracing import cache_for, call_compiled
 from .directions import smooth_direction
 from .projections import Bounds
+from .settings import SettingMap, evaluated, has_rows, map_leaves
 
 Vector = Float[Array, " size"]
 Scalar = Float[Array, ""]
@@ -81,6 +82,16 @@ class AbstractConstraint(eqx.Module):
         """The input that z stands for, shaped like x."""
         return perturb(x, self.unit(x) * z)
 
+    def unit_at(self, x: PyTree[Array], z: Vector) -> Vector:
+        """The derivative of each entry of `apply` at z. It is `unit`, unless `apply` is curved."""
+        return self.unit(x)
+
+    def coordinates(self, x: PyTree[Array], point: PyTree[Array]) -> Vector:
+        """The inverse of `apply`: the z that stands for an input, which need not be allowed."""
+        change = trees.flatten(point) - trees.flatten(x)
+        unit = self.unit(x).astype(change.dtype)
+        return jnp.where(unit != 0, change / nonzero(unit), 0)
+
     def bounds(self, x: PyTree[Array]) -> Bounds:
         """The smallest and the largest value of each entry of an input, as two flat vectors.
 
@@ -105,9 +116,59 @@ class AbstractConstraint(eqx.Module):
         """A random z of 2-norm 1 in that subspace. By default it is made of smooth fields."""
         return normalise(self.allowed_part(x, smooth_direction(key, x, self.unit(x))))
 
+    def stretch(self, x: PyTree[Array], v: Vector) -> Vector:
+        """The symmetric linear map that turns a round ball into a set that is long and thin.
+
+        Rules such as `Adam` work on the round side of it. By default it leaves v as it is.
+        """
+        return v
+
+    def ranged(self, x: PyTree[Array]) -> Bool[Array, " size"] | None:
+        """Which entries range over a design space, as those of a `Box` do, or by default `None`.
+
+        The default rule and source try points from all over such a space, given by `spread`.
+        """
+        return None
+
+    def spread(self, x: PyTree[Array], uniform: Vector) -> Vector:
+        """Maps the unit cube evenly onto the allowed z of the ranged entries. Others are zero."""
+        return jnp.zeros_like(uniform)
+
     def describe(self) -> str:
         """What is allowed, as a sentence for the report of an audit."""
         return f"Each input may move within a {type(self).__name__}."
+
+    def describe_for(self, subject: str) -> str:
+        """The same sentence about one part of an input, which is called `subject`."""
+        return f"For {subject}: {self.describe()}"
+
+    def around(self, x: PyTree[Array]) -> Self:
+        """The constraint for this clean input alone, with what depends on it worked out once.
+
+        A `Region` calls it before any other method. A second call must change nothing.
+        """
+        return self.map_settings(lambda setting, *_: evaluated(setting, x), x)
+
+    def map_settings(self, fn: SettingMap, x: PyTree) -> Self:
+        """The constraint with `fn(setting, x, name)` in the place of each mask, scale and bound.
+
+        The settings that go through it may have a row for each sample, or be functions of the
+        clean input. By default there are none.
+        """
+        return self
+
+    def for_samples(self, xs: PyTree, indices: Any) -> Self:
+        """The constraint for `xs[indices]`, if this is the one for the batch `xs`.
+
+        Radii, masks and bounds may have a row for each sample. So whoever takes a subset of the
+        inputs, shuffles them or repeats them must do the same to the constraint, with this method.
+        A single integer gives the constraint of that sample, whose methods can then be called.
+        """
+        with_rows, others = eqx.partition(self, _rows_filter(self, xs))
+        subset = eqx.combine(trees.take(with_rows, indices), others)
+        if np.ndim(self.radius) == 0:
+            return subset
+        return trees.replace(subset, radius=self.radius[indices])
 
     def violations(self, x: PyTree[Array]) -> Violations:
         """The ways in which a clean input can be unfit for this constraint. By default, none.
@@ -153,7 +214,7 @@ class Region(eqx.Module):
 
     def __init__(self, constraint: AbstractConstraint, x: PyTree[Array], radius: ArrayLike):
         radius = jnp.asarray(radius, _working_dtype(x))
-        self.constraint = eqx.tree_at(lambda constraint: constraint.radius, constraint, radius)
+        self.constraint = trees.replace(constraint, radius=radius).around(x)
         self.x = x
 
     @property
@@ -170,6 +231,11 @@ class Region(eqx.Module):
     def origin(self) -> Vector:
         """The z of the clean input, which is all zeros."""
         return jnp.zeros_like(self.unit)
+
+    @property
+    def ranged(self) -> Bool[Array, " size"] | None:
+        """Which entries range over a design space, or `None` if there is no such space."""
+        return self.constraint.ranged(self.x)
 
     @property
     def valid(self) -> Bool[Array, ""]:
@@ -211,9 +277,20 @@ class Region(eqx.Module):
 
     def locate(self, point: PyTree[Array]) -> Vector:
         """The z of the allowed input that is nearest to a given input."""
-        change = trees.flatten(point) - trees.flatten(self.x)
-        unit = self.unit
-        return self.project(jnp.where(unit != 0, change / nonzero(unit), 0))
+        z = self._as_point(self.constraint.coordinates(self.x, point), "coordinates")
+        return self.project(z)
+
+    def unit_at(self, z: Vector) -> Vector:
+        """The unit at the point z. It turns a gradient in the input into a gradient in z."""
+        return self._as_point(self.constraint.unit_at(self.x, z), "unit_at")
+
+    def stretch(self, v: Vector) -> Vector:
+        """Turns a direction in a round ball into one in this set. Twice, it turns a gradient."""
+        return self._as_point(self.constraint.stretch(self.x, v), "stretch")
+
+    def spread(self, uniform: Vector) -> Vector:
+        """The z of the ranged entries for a point of the unit cube. The others are zero."""
+        return self._as_point(self.constraint.spread(self.x, uniform), "spread")
 
     def random_direction(self, key: PRNGKeyArray) -> Vector:
         """A random z of 2-norm 1, made of smooth fields. Pass it to `move` or `boundary`."""
@@ -240,6 +317,55 @@ def without_radius(constraint: AbstractConstraint) -> AbstractConstraint:
     return eqx.tree_at(lambda shared: shared.radius, constraint, np.zeros((), np.float32))
 
 
+class _Rows(NamedTuple):
+    """Marks a setting that has a row for each sample."""
+
+    array: Array
+
+
+def _rows_filter(constraint: AbstractConstraint, xs: PyTree) -> PyTree[bool]:
+    """Which leaves of a constraint, apart from its radius, have a row for each sample of `xs`."""
+    size = batch_size(xs, "xs")
+
+    def mark(setting: PyTree, x: PyTree, name: str) -> PyTree:
+        def mark_leaf(leaf: Any, part: PyTree) -> Any:
+            if not has_rows(leaf, part):
+                return leaf
+            if len(leaf) != size:
+                raise ValueError(
+                    f"`{name}` has shape {leaf.shape}, with one axis more than a sample, so it "
+                    f"needs a row for each of the {size} samples."
+                )
+            return _Rows(leaf)
+
+        return map_leaves(mark_leaf, setting, x, name)
+
+    def is_marked(node: Any) -> bool:
+        return isinstance(node, _Rows)
+
+    marked = constraint.map_settings(mark, trees.like_sample(xs))
+    return jax.tree.map(is_marked, marked, is_leaf=is_marked)
+
+
+def split_rows(constraint: AbstractConstraint, xs: PyTree) -> tuple[AbstractConstraint, PyTree]:
+    """The part of a constraint that a batch shares, and its settings with a row for each sample.
+
+    Map over the second with the inputs and their `sample_radii`, and give each sample's row to
+    `with_row`. It is `None` if all samples have the same settings.
+    """
+    shared = without_radius(constraint)
+    rows, others = eqx.partition(shared, _rows_filter(shared, xs))
+    if not jax.tree.leaves(rows):
+        return shared, None
+    # The first row stands in for the others, so that the shared part can be traced by itself.
+    return eqx.combine(trees.take(rows, 0), others), rows
+
+
+def with_row(shared: AbstractConstraint, row: PyTree) -> AbstractConstraint:
+    """One sample's constraint, from the two parts that `split_rows` gave."""
+    return shared if row is None else eqx.combine(row, shared)
+
+
 def sample_radii(constraint: AbstractConstraint, xs: PyTree) -> Float[Array, " batch"]:
     """Checks a batch against a constraint, and gives each sample's radius in the batch's dtype.
 
@@ -258,16 +384,16 @@ def sample_radii(constraint: AbstractConstraint, xs: PyTree) -> Float[Array, " b
     radii = numpy.broadcast_to(numpy.asarray(constraint.radius).astype(_working_dtype(xs)), (size,))
 
     # Tracing raises any error about shapes, and shows whether there is anything to compute.
-    shared = off_other_meshes(without_radius(constraint))
-    like = trees.like_batch(trees.like_sample((xs, radii)))
+    shared, settings = split_rows(off_other_meshes(constraint), xs)
+    like = trees.like_batch(trees.like_sample((xs, radii, settings)))
     has_checks = cache_for(shared).trace(_violations, shared, *like).out_tree.num_leaves > 0
     if has_checks and not trees.is_traced((constraint, xs)):
-        _refuse_violations(shared, xs, radii)
+        _refuse_violations(shared, xs, radii, settings)
     return radii
 
 
 def _refuse_violations(
-    constraint: AbstractConstraint, xs: PyTree, radii: Float[np.ndarray, " batch"]
+    constraint: AbstractConstraint, xs: PyTree, radii: Float[np.ndarray, " batch"], settings: PyTree
 ) -> None:
     """Raises if a sample is unfit for the constraint.
 
@@ -277,12 +403,12 @@ def _refuse_violations(
     size = len(radii)
     rows_that_fit = max(1, 2**18 // sample_size(xs))
     chunk_size = min(rows_that_fit, 64 if size <= 256 else 4096)
-    xs = jax.tree.map(np.asarray, xs)
+    batch = jax.tree.map(np.asarray, (xs, radii, settings))
 
     chunks = []
     for start in range(0, size, chunk_size):
         rows = np.minimum(np.arange(start, start + chunk_size), size - 1)
-        found = call_compiled(_violations, constraint, trees.take(xs, rows), radii[rows])
+        found = call_compiled(_violations, constraint, *trees.take(batch, rows))
         if trees.is_traced(found):  # Under a caller's `jit`, even constants give traced results.
             return
         chunks.append(jax.device_get(found))
@@ -291,9 +417,12 @@ def _refuse_violations(
 
 
 def _violations(
-    constraint: AbstractConstraint, xs: PyTree[Array], radii: Float[ArrayLike, " batch"]
+    constraint: AbstractConstraint,
+    xs: PyTree[Array],
+    radii: Float[ArrayLike, " batch"],
+    settings: PyTree,
 ) -> dict[str, Bool[Array, " batch"]]:
-    def of_sample(x: PyTree[Array], radius: ArrayLike) -> Violations:
-        return Region(constraint, x, radius).constraint.violations(x)
+    def of_sample(x: PyTree[Array], radius: ArrayLike, row: PyTree) -> Violations:
+        return Region(with_row(constraint, row), x, radius).constraint.violations(x)
 
-    return jax.vmap(of_sample)(xs, radii)
+    return jax.vmap(of_sample)(xs, radii, settings)

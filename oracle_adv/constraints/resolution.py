@@ -10,7 +10,7 @@ from ..core.batches import as_batch
 from ..core.precision import is_narrowed, refusal
 from ..execution.devices import off_other_meshes
 from ..execution.tracing import call_compiled, is_transforming
-from .protocol import AbstractConstraint, Region, sample_radii, without_radius
+from .protocol import AbstractConstraint, Region, sample_radii, split_rows, with_row
 
 _LARGEST_STEP = 0.25  # Of the radius. Rounding an input moves it by at most half such a step.
 _TRIED = 8  # The samples that are tried: those that are largest for their radius.
@@ -39,8 +39,9 @@ def _check_radii(
     rows = _riskiest_rows(xs, radii)
     if rows.size == 0:
         return
-    shared = off_other_meshes(without_radius(constraint))
-    steps = np.asarray(call_compiled(_smallest_steps, shared, trees.take(xs, rows), radii[rows]))
+    shared, settings = split_rows(off_other_meshes(constraint), xs)
+    tried = trees.take((xs, radii, settings), rows)
+    steps = np.asarray(call_compiled(_smallest_steps, shared, *tried))
     too_small = rows[steps > _LARGEST_STEP * radii[rows]]
     if too_small.size:
         row = too_small.min()
@@ -63,7 +64,10 @@ def _riskiest_rows(xs: PyTree[np.ndarray], radii: Float[np.ndarray, " batch"]) -
 
 
 def _smallest_steps(
-    constraint: AbstractConstraint, xs: PyTree[Array], radii: Float[Array, " batch"]
+    constraint: AbstractConstraint,
+    xs: PyTree[Array],
+    radii: Float[Array, " batch"],
+    settings: PyTree,
 ) -> Float[Array, " batch"]:
     """The constraint's norm of a move to the next number in every entry, up to the radius."""
 
@@ -72,8 +76,8 @@ def _smallest_steps(
         goes_up = (np.arange(leaf.size) < leaf.size / 2).reshape(leaf.shape)
         return jnp.nextafter(leaf, np.where(goes_up, np.inf, -np.inf).astype(leaf.dtype))
 
-    def of_sample(x: PyTree[Array], radius: Array) -> Array:
-        region = Region(constraint, x, radius)
+    def of_sample(x: PyTree[Array], radius: Array, row: PyTree) -> Array:
+        region = Region(with_row(constraint, row), x, radius)
         return region.constraint.norm(region.locate(jax.tree.map(next_numbers, x)))
 
-    return jax.vmap(of_sample)(xs, radii)
+    return jax.vmap(of_sample)(xs, radii, settings)

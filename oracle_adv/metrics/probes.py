@@ -12,7 +12,15 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from ..attacks.driver import attack
 from ..attacks.result import AttackHistory
-from ..constraints.protocol import AbstractConstraint, Region, Vector, sample_radii, without_radius
+from ..constraints.product import Constraints, as_constraint
+from ..constraints.protocol import (
+    AbstractConstraint,
+    Region,
+    Vector,
+    sample_radii,
+    split_rows,
+    with_row,
+)
 from ..core import trees
 from ..core.arguments import check_count
 from ..core.batches import as_batch, as_batch_like, batch_size
@@ -56,7 +64,7 @@ def boundary_arc(
     model: Callable,
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     first: PyTree,
     second: PyTree,
     *,
@@ -85,7 +93,7 @@ def endpoint_cap(
     model: Callable,
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     endpoint: PyTree,
     *,
     key: PRNGKeyArray,
@@ -123,7 +131,7 @@ def continuation(
     model: Callable,
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     starts: Landmarks,
     *,
     key: PRNGKeyArray,
@@ -197,21 +205,27 @@ class _Cap(eqx.Module):
 
 
 def _boundary_points(
-    constraint: AbstractConstraint, xs: PyTree[Array], probes: _Arc | _Cap, points: int
+    constraint: Constraints, xs: PyTree[Array], probes: _Arc | _Cap, points: int
 ) -> PyTree[Array]:
     """The inputs at which the directions of each sample's probe meet the constraint's boundary."""
+    constraint = as_constraint(constraint)
     radii = sample_radii(constraint, xs)
     if constraint.discrete:
         raise ValueError(f"{type(constraint).__name__} is discrete, so it has no boundary to walk.")
-    shared = (without_radius(constraint), points)
-    return map_samples(_boundary_points_of_one, shared, xs, radii, probes, chunk_size=None)
+    constraint, rows = split_rows(constraint, xs)
+    shared = (constraint, points)
+    return map_samples(_boundary_points_of_one, shared, xs, radii, rows, probes, chunk_size=None)
 
 
 def _boundary_points_of_one(
-    shared: tuple[AbstractConstraint, int], x: PyTree[Array], radius: Array, probe: _Arc | _Cap
+    shared: tuple[AbstractConstraint, int],
+    x: PyTree[Array],
+    radius: Array,
+    row: PyTree,
+    probe: _Arc | _Cap,
 ) -> PyTree[Array]:
     constraint, points = shared
-    region = Region(constraint, x, radius)
+    region = Region(with_row(constraint, row), x, radius)
 
     def meet_boundary(direction: Vector) -> PyTree[Array]:
         length = nonzero(region.constraint.norm(direction))

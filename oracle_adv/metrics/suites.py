@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from ..attacks.driver import attack
 from ..attacks.objectives import AbstractObjective, Discrepancy, FixedTarget, ModelChange
 from ..attacks.result import AttackResult
-from ..constraints.protocol import AbstractConstraint
+from ..constraints.product import Constraints
 from ..core.status import Status, valid_mean
 from ..execution.tracing import trace_scope
 from ..oracles.labels import Labelled
@@ -100,7 +100,7 @@ def cross_attack(
     models: Mapping[str, Callable],
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     *,
     key: PRNGKeyArray,
     objectives: Mapping[str, AbstractObjective] | None = None,

@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from ..attacks.driver import attack
 from ..attacks.result import AttackResult
-from ..constraints.protocol import AbstractConstraint
+from ..constraints.product import Constraints, as_constraint
 from ..core import trees
-from ..core.arguments import check_positive, check_type
+from ..core.arguments import check_positive
 from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
 from .statistics import PowerLaw, power_law_fit
@@ -63,7 +63,7 @@ def budget_sweep(
     model: Callable,
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     radii: Sequence[float],
     *,
     key: PRNGKeyArray,
@@ -78,12 +78,13 @@ def budget_sweep(
         model: Any callable on one sample.
         oracle: The solver.
         xs: Clean inputs, with the batch on the leading axis.
-        constraint: The shape of the set of allowed inputs. Its own radius is not used.
+        constraint: The shape of the set of allowed inputs. Its own radius is not used. For a
+            pytree of constraints, `radii` are factors on their own radii.
         radii: The radii to attack at, in any order.
         key: One key, or one per sample.
         **options: The keywords of [`attack`][oracle_adv.attack].
     """
-    check_type("constraint", constraint, AbstractConstraint, "LpBall(0.5)")
+    constraint = as_constraint(constraint)
     check_positive("radii", np.asarray(radii), or_zero=True)
     if np.ndim(radii) != 1 or not len(radii):
         raise ValueError(f"`radii` must be a list of numbers, but is {radii!r}.")

@@ -6,9 +6,9 @@ import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint
+from ..constraints.product import Constraints, as_constraint
 from ..core import trees
-from ..core.arguments import check_count, check_type
+from ..core.arguments import check_count
 from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 from .arguments import as_single_key, choose_source
@@ -26,7 +26,7 @@ def attacked_batches(
     model: Callable,
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     *,
     key: PRNGKeyArray,
     epochs: int = 1,
@@ -52,7 +52,7 @@ def attacked_batches(
     """
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)
-    check_type("constraint", constraint, AbstractConstraint, "LpBall(0.5)")
+    constraint = as_constraint(constraint)
     source = choose_source(source)
     key = as_single_key(key)
     samples = Samples.checked(xs, constraint)

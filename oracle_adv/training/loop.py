@@ -8,7 +8,7 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..checking.dataset import as_outputs
-from ..constraints.protocol import AbstractConstraint
+from ..constraints.product import Constraints, as_constraint
 from ..core.batches import sample_size
 from ..execution.devices import Devices, as_mesh, off_other_meshes
 from ..execution.tracing import trace_scope
@@ -34,7 +34,7 @@ def train(
     model: Any,
     oracle: AbstractOracle | None,
     xs: PyTree,
-    constraint: AbstractConstraint | None = None,
+    constraint: Constraints | None = None,
     *,
     key: PRNGKeyArray,
     epochs: int | None = None,
@@ -103,6 +103,7 @@ def train(
         The trained model, the history, and the name of the limit that ended the run.
     """
     start = time.perf_counter()
+    constraint = None if constraint is None else as_constraint(constraint)
     arguments.check_task(
         oracle, constraint, outputs=outputs, source=source, replay=replay, max_solves=max_solves
     )

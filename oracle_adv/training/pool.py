@@ -57,6 +57,7 @@ class Pool:
         replay: int = 0,
     ):
         self.oracle = trainer.oracle
+        self.constraint = trainer.constraint
         self.keeps_label = trainer.source.keeps_label
         self.samples = samples
         self.clean = clean
@@ -94,7 +95,7 @@ class Pool:
 
     def seeds(self, rows: Rows, shuffle: Shuffle) -> Seeds:
         """What the source needs to draw pairs for these samples."""
-        assert self.samples.radii is not None
+        assert self.samples.radii is not None and self.constraint is not None
         padded, real = self._pad(rows)
         keys, replay_seed = _keys(shuffle.key, padded)
         return Seeds(
@@ -105,6 +106,7 @@ class Pool:
             clean=trees.take(self.clean, padded) if self.keeps_label else None,
             replay=None if self.replay is None else self.replay.sample(real, replay_seed),
             real=real,
+            constraint=self.constraint.for_samples(self.samples.inputs, padded),
         )
 
     def _pad(self, rows: Rows) -> tuple[Rows, np.ndarray]:

@@ -11,7 +11,8 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint, Region, without_radius
+from ..constraints.product import Constraints, as_constraint
+from ..constraints.protocol import AbstractConstraint, Region, split_rows, with_row, without_radius
 from ..core import trees
 from ..core.frameworks import check_model, inference, is_frozen
 from ..core.status import Status, first_failure, require
@@ -58,6 +59,8 @@ class Seeds(eqx.Module):
         real: False for rows that only pad the batch to a size that is already compiled. Fill
             those with copies of real rows. Their pairs get the status `INVALID_INPUT`, and count
             no solves. By default every row is real.
+        constraint: Replaces the trainer's for this batch. It is needed if masks or bounds have a
+            row for each sample: give `trainer.constraint.for_samples(xs, rows)`.
     """
 
     inputs: PyTree[Array]
@@ -67,6 +70,7 @@ class Seeds(eqx.Module):
     clean: Labelled | None = None
     replay: Labelled | None = None
     real: Bool[Array | np.ndarray, " batch"] | None = None
+    constraint: Constraints | None = None
 
 
 class StepReport(eqx.Module):
@@ -83,6 +87,10 @@ class StepReport(eqx.Module):
     draw: Draw | None
 
 
+def _as_optional_constraint(constraint: Constraints | None) -> AbstractConstraint | None:
+    return None if constraint is None else as_constraint(constraint)
+
+
 class Trainer(eqx.Module):
     """The settings of `train_step`, which stay fixed during training.
 
@@ -90,7 +98,7 @@ class Trainer(eqx.Module):
         optimiser: Any Optax transformation.
         oracle: The solver. Only adversarial steps need it.
         constraint: Which inputs are allowed. Only adversarial steps need it, and they take the
-            radii from their `Seeds`.
+            radii from their `Seeds`. For a pytree of constraints, those are factors on its radii.
         source: How adversarial steps draw their pairs. The default is `Reuse()`.
         loss: `loss(prediction, target)` for one sample. The default is `RelativeLoss()`.
         batch_size: The pairs in each update. The default is 16.
@@ -105,7 +113,9 @@ class Trainer(eqx.Module):
 
     optimiser: optax.GradientTransformation = eqx.field(static=True)
     oracle: AbstractOracle | None = None
-    constraint: AbstractConstraint | None = None
+    constraint: AbstractConstraint | None = eqx.field(
+        default=None, converter=_as_optional_constraint
+    )
     source: AbstractSource = Reuse()
     loss: Loss = RelativeLoss()
     batch_size: int = eqx.field(default=16, static=True)
@@ -127,7 +137,8 @@ class Trainer(eqx.Module):
 
     def init_memory(self, xs: PyTree[Array], radii: Float[Array | np.ndarray, " batch"]) -> Any:
         """The source's memory before its first draw, for a batch of clean inputs and radii."""
-        return call_compiled(_init_memory, self.source, self._shared_constraint(), xs, radii)
+        constraint, rows = split_rows(self._shared_constraint(), xs)
+        return call_compiled(_init_memory, self.source, constraint, xs, radii, rows)
 
     def region(self, x: PyTree[Array], radius: Float[Array, ""]) -> Region:
         """The constraint around one clean input."""
@@ -209,11 +220,13 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
     if trainer.source.keeps_label and seeds.clean is None:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
     error = prepare_operator(ErrorOperator(model, trainer.oracle), seeds.inputs)
+    constraint, rows = _constraint_of(seeds, trainer)
     return map_samples(
         _draw_one,
-        (trainer.source, trainer._shared_constraint(), error),
+        (trainer.source, constraint, error),
         seeds.inputs,
         seeds.radii,
+        rows,
         seeds.memory,
         seeds.keys,
         seeds.clean,
@@ -226,17 +239,31 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
     )
 
 
+def _constraint_of(seeds: Seeds, trainer: Trainer) -> tuple[AbstractConstraint, PyTree]:
+    """The constraint of a batch, as `split_rows` gives it."""
+    if seeds.constraint is not None:
+        return split_rows(as_constraint(seeds.constraint), seeds.inputs)
+    constraint, rows = split_rows(trainer._shared_constraint(), seeds.inputs)
+    if rows is not None:  # Nothing says that the seeds are in the order of those rows.
+        raise ValueError(
+            "The constraint has settings with a row for each sample, so the `Seeds` need their "
+            "own rows: pass `constraint=trainer.constraint.for_samples(xs, rows)`."
+        )
+    return constraint, None
+
+
 def _draw_one(
     shared: tuple[AbstractSource, AbstractConstraint, ErrorOperator],
     x: PyTree[Array],
     radius: Float[Array, ""],
+    row: PyTree,
     memory: Any,
     key: PRNGKeyArray,
     clean: Labelled,
     real: Bool[Array, ""] | None,
 ) -> Draw:
     source, constraint, error = shared
-    region = Region(constraint, x, radius)
+    region = Region(with_row(constraint, row), x, radius)
     draw = source.draw(error, region, memory, key)
     status = first_failure(require(region.valid, Status.INVALID_INPUT), draw.pair.status)
     draw = trees.replace(draw, pair=trees.replace(draw.pair, status=status))
@@ -314,5 +341,9 @@ def _init_memory(
     constraint: AbstractConstraint,
     xs: PyTree[Array],
     radii: Float[Array | np.ndarray, " batch"],
+    rows: PyTree,
 ) -> Any:
-    return jax.vmap(lambda x, radius: source.init(Region(constraint, x, radius)))(xs, radii)
+    def of_sample(x: PyTree[Array], radius: Float[Array, ""], row: PyTree) -> Any:
+        return source.init(Region(with_row(constraint, row), x, radius))
+
+    return jax.vmap(of_sample)(xs, radii, rows)

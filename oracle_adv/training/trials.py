@@ -51,6 +51,9 @@ def behaviour(
         own_optimiser: Whether the optimiser is the user's. The default one is known by its rate.
     """
     first = int(np.argmax(clean.ok))
+    if trainer.constraint is not None:
+        constraint = trainer.constraint.for_samples(samples.inputs, first)
+        trainer = trees.replace(trainer, constraint=constraint)
     x, radius, pair = trees.take((samples.inputs, samples.radii, clean), first)
     model_inputs = trees.take(clean.model_inputs, np.flatnonzero(clean.ok)[:TRIED])
     arrays, rest = eqx.partition((trainer, model, model_inputs, x, radius, pair), eqx.is_array)
