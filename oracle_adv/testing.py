@@ -6,6 +6,7 @@ import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .checking.oracle import TESTS, check_oracle
+from .constraints.protocol import AbstractConstraint
 from .core import trees
 from .core.batches import as_batch, batch_size
 from .core.extras import require_extra
@@ -25,6 +26,7 @@ def oracle_tests(
     oracle: AbstractOracle,
     inputs: st.SearchStrategy | Callable | PyTree,
     *,
+    constraint: AbstractConstraint | None = None,
     max_examples: int = 10,
     tolerance: float | None = None,
 ) -> type:
@@ -36,6 +38,7 @@ def oracle_tests(
         oracle: The solver.
         inputs: A batch to pick from, a function from a JAX key to one input, or a Hypothesis
             strategy for one input.
+        constraint: If given, no solve leaves its bounds or moves an entry that it pins.
         max_examples: How many inputs, each with its own directions, each test tries. The default
             is 10.
         tolerance: The relative error that a derivative may have. The default is that of
@@ -53,7 +56,15 @@ def oracle_tests(
         )
         @given(x=strategy, key=_KEYS)
         def test(x: PyTree, key: PRNGKeyArray) -> None:
-            report = check_oracle(oracle, x, key=key, tolerance=tolerance, only=[name], quiet=True)
+            report = check_oracle(
+                oracle,
+                x,
+                key=key,
+                constraint=constraint,
+                tolerance=tolerance,
+                only=[name],
+                quiet=True,
+            )
             if not report.ok:
                 raise AssertionError("\n".join(map(str, report.failures)))
 

@@ -1,71 +1,67 @@
-"""An oracle around one input, as functions of flat float64 vectors. It makes every solver call."""
+"""An oracle around one input, as functions of flat float64 vectors."""
 
-from collections.abc import Callable
-
-import jax
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
 from ..core import trees
-from ..core.batches import as_rows
-from ..core.status import Solution
-from ..execution.chunks import default_chunk_size, map_samples
+from ..core.batches import as_rows, finite_rows
+from ..core.status import Solution, Status
 from ..execution.loops import map_in_turn
-from ..oracles.calls import checked_jvp, checked_solve, checked_vjp
-from ..oracles.protocol import AbstractOracle, prepare
-
-InputRows = Float[np.ndarray, "count inputs"]
-OutputRows = Float[np.ndarray, "count outputs"]
-
-_USUAL_BATCH = 32
+from ..oracles.calls import checked_jvp, checked_vjp
+from ..oracles.protocol import AbstractOracle
+from .directions import margins_for
+from .rows import InputRows, OutputRows, RowOracle, as_row, from_rows, repeat
+from .surroundings import Surroundings
 
 
 class FlatOracle:
-    """Solves and differentiates at and near one input, and counts the solves.
+    """Solves and differentiates at and near one input, and never outside its surroundings.
 
-    Every call is a batch in chunks of one size, even a call for a single input. That is how
-    attacks and metrics call the solver, so it is what needs testing, and it is compiled only once.
+    Differences need room on both sides. So entries on or next to a bound are first moved a little
+    inside, and all tests are made there.
 
     Attributes:
         oracle: The solver.
-        prepared: The solver, ready for inputs like x.
-        x: The input.
+        rows: Makes the solver calls, and counts them.
+        surroundings: The inputs that may be solved.
+        x: The input at which it is tested.
         solution: The output at x, with its status.
         flat_x: All the entries of x.
         flat_y: All the entries of the output.
-        num_solves: The solver calls so far.
     """
 
-    def __init__(self, oracle: AbstractOracle, x: PyTree[Array], chunk_size: int | None):
+    def __init__(self, oracle: AbstractOracle, surroundings: Surroundings, chunk_size: int | None):
         self.oracle = oracle
-        self.prepared = prepare(oracle, _repeat(x, 1))
-        self.x = x
-        self.num_solves = 0
-        if chunk_size is None:
-            chunk_size = default_chunk_size(_repeat(x, _USUAL_BATCH), self.prepared)
-        self._chunk_size = chunk_size
-        self.solution: Solution = trees.take(self._map(checked_solve, _repeat(x, 1)), 0)
-        self.flat_x = as_rows(_repeat(x, 1))[0]
-        self.flat_y = as_rows(_repeat(self.solution.value, 1))[0]
+        self.surroundings = surroundings
+        centre = surroundings.inside(margins_for(surroundings))
+        self.x = trees.take(from_rows(centre[None], surroundings.x), 0)
+        self.rows = RowOracle(oracle, self.x, chunk_size)
+        self.solution: Solution = trees.take(self.rows.solutions(repeat(self.x, 1)), 0)
+        self.flat_x = as_row(self.x)
+        self.flat_y = as_row(self.solution.value)
 
     def solve(self, changes: InputRows) -> OutputRows:
         """The output at x plus each change. It is NaN where the solve fails."""
-        xs = _unflatten_rows(self.flat_x + changes, self.x)
-        return as_rows(self._map(checked_solve, xs).value)
+        points = np.clip(self.flat_x + changes, self.surroundings.lower, self.surroundings.upper)
+        return self.rows.solve(points)
 
     def jvp(self, vs: InputRows) -> Solution:
         """J v for each v, as a batch in the oracle's own shapes. Each takes a solve."""
-        return self._map(_push, _repeat(self.x, len(vs)), _unflatten_rows(vs, self.x))
+        return self.rows.map(_push, repeat(self.x, len(vs)), from_rows(vs, self.x))
 
     def vjp(self, ws: OutputRows) -> Solution:
-        """J^T w for each w, as a batch in the oracle's own shapes. They share one solve."""
-        cotangents = _unflatten_rows(ws, self.solution.value)
-        return trees.take(self._map(_pull_each, _repeat(self.x, 1), _repeat(cotangents, 1)), 0)
+        """J^T w for each w, as a batch in the oracle's own shapes. They share one solve.
 
-    def _map(self, fn: Callable[..., Solution], xs: PyTree, *vectors: PyTree) -> Solution:
-        solutions = map_samples(fn, self.prepared, xs, *vectors, chunk_size=self._chunk_size)
-        self.num_solves += len(solutions.status)
-        return jax.device_get(solutions)
+        It is zero for a pinned entry, whatever the adjoint returns there.
+        """
+        cotangents = repeat(from_rows(ws, self.solution.value), 1)
+        pulled = trees.take(self.rows.map(_pull_each, repeat(self.x, 1), cotangents), 0)
+        values = pulled.value
+        if trees.shapes(trees.take(values, 0)) == trees.shapes(self.x):  # If not, a test says so.
+            values = from_rows(np.where(self.surroundings.movable, as_rows(values), 0), self.x)
+        not_finite = pulled.ok & ~finite_rows(values)
+        status = np.where(not_finite, np.int32(Status.GRADIENT_FAILED), pulled.status)
+        return trees.replace(pulled, value=values, status=status)
 
 
 def _push(oracle: AbstractOracle, x: PyTree[Array], v: PyTree[Array]) -> Solution:
@@ -75,19 +71,4 @@ def _push(oracle: AbstractOracle, x: PyTree[Array], v: PyTree[Array]) -> Solutio
 
 def _pull_each(oracle: AbstractOracle, x: PyTree[Array], ws: PyTree[Array]) -> Solution:
     _, pullback = checked_vjp(oracle, x)
-    return map_in_turn(pullback, ws)
-
-
-def _repeat(sample: PyTree, count: int) -> PyTree[np.ndarray]:
-    """A batch that holds one sample `count` times."""
-    return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *leaf.shape)), sample)
-
-
-def _unflatten_rows(rows: Float[np.ndarray, "count size"], like: PyTree) -> PyTree[np.ndarray]:
-    """The inverse of `as_rows`: a batch whose samples have the shapes and dtypes of `like`."""
-    leaves, structure = jax.tree.flatten(like)
-    parts = np.split(rows, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=1)
-    return structure.unflatten(
-        part.reshape(len(rows), *leaf.shape).astype(leaf.dtype)
-        for part, leaf in zip(parts, leaves, strict=True)
-    )
+    return map_in_turn(pullback.entrywise, ws)

@@ -9,17 +9,19 @@ from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from ..core import trees
 from ..core.batches import as_rows
 from ..core.status import Solution
-from .flat_oracle import FlatOracle, InputRows, OutputRows
+from .directions import draw_directions, generator
+from .flat_oracle import FlatOracle
+from .rows import InputRows, OutputRows
 from .taylor import Slopes
 
 Derivative = Literal["VJP", "JVP"]
 
-_NUM_WEIGHTS = 4
+NUM_WEIGHTS = 4
 TINY = 1e-10  # A vector is scaled by this to expose an absolute tolerance.
 
 
@@ -61,17 +63,17 @@ class Measurements:
         if oracle.has_jvp:
             self.derivatives.append("JVP")
 
-        dtypes = [leaf.dtype for leaf in jax.tree.leaves((solver.x, output))]
-        self.eps = max(float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind == "f")
+        self.eps = solver.rows.eps
         self.single_precision = self.eps > 1e-10
         if tolerance is None:
             tolerance = max(2e-3 if self.single_precision else 1e-5, 100 * oracle.noise)
         self.tolerance = tolerance
 
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        rng = generator(key)
         self.weights = _draw_weights(output, rng)
-        self.directions_by_part = _draw_directions(solver.x, rng)
-        self.directions: InputRows = np.sum(list(self.directions_by_part.values()), axis=0)
+        self.directions_by_part = draw_directions(solver.surroundings, solver.flat_x, rng)
+        no_change = np.zeros((2, solver.flat_x.size))
+        self.directions: InputRows = sum(self.directions_by_part.values(), no_change)
         self.slope_rounding = self.eps * float(np.linalg.norm(self.weights * solver.flat_y))
 
     def first_product(self, derivative: Derivative) -> Solution:
@@ -119,47 +121,4 @@ def _draw_weights(output: PyTree[np.ndarray], rng: np.random.Generator) -> Outpu
     """Normal weights over the size of each leaf of the output, so that a small one counts too."""
     leaves = [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(output)]
     sizes = np.concatenate([np.full(leaf.size, np.abs(leaf).max() or 1) for leaf in leaves])
-    return rng.normal(size=(_NUM_WEIGHTS, sizes.size)) / sizes
-
-
-def _draw_directions(x: PyTree[Array], rng: np.random.Generator) -> dict[str, InputRows]:
-    """Two directions for each part of the input, so that a small leaf is not lost in a large."""
-    total_size = sum(leaf.size for leaf in jax.tree.leaves(x))
-    directions = {}
-    start = 0
-    for path, leaf in jax.tree.leaves_with_path(x):
-        for name, amplitudes in _parts(leaf, f"x{jax.tree_util.keystr(path)}").items():
-            pair = np.zeros((2, total_size))
-            for direction in pair:
-                pattern = _draw_pattern(leaf.shape, rng)
-                direction[start : start + leaf.size] = np.ravel(amplitudes * pattern)
-            directions[name] = pair
-        start += leaf.size
-    return directions
-
-
-def _parts(leaf: Array, name: str) -> dict[str, np.ndarray]:
-    """The parts of a leaf that are tested, each with how far its entries move.
-
-    Entries move in proportion to their size, which keeps their signs and suits mixed units. That
-    leaves those near zero untested, so if there are many they make a part of their own.
-    """
-    sizes = np.abs(np.asarray(leaf, np.float64))
-    if not sizes.any():
-        return {name: np.ones_like(sizes)}
-    parts = {name: sizes}
-    is_field = sizes.size > 16  # Among a few parameters, a small one may just have other units.
-    small = sizes < 0.01 * sizes.max() if is_field else sizes == 0
-    if small.mean() > 0.05:
-        parts[f"the small entries of {name}"] = np.where(small, 0.1 * sizes.max(), 0)
-    return parts
-
-
-def _draw_pattern(shape: tuple[int, ...], rng: np.random.Generator) -> Float[np.ndarray, "..."]:
-    """Noise with an offset. Solvers damp noise, so it also has a long wave along each axis."""
-    pattern = rng.uniform(-1, 1, shape) + rng.choice([-0.5, 0.5])
-    for axis, points in enumerate(shape):
-        wave = np.sin(2 * np.pi * (np.arange(points) / points + rng.uniform()))
-        other_axes = tuple(other for other in range(len(shape)) if other != axis)
-        pattern = pattern + np.expand_dims(wave, other_axes)
-    return pattern / (1 + len(shape))
+    return rng.normal(size=(NUM_WEIGHTS, sizes.size)) / sizes

@@ -4,16 +4,21 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-from jaxtyping import PRNGKeyArray, PyTree
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
+from ..constraints.protocol import AbstractConstraint, sample_radii
 from ..core import trees
 from ..core.arguments import check_positive, check_type
 from ..core.keys import as_key
 from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
+from .directions import MAX_PARTS_PER_LEAF
 from .flat_oracle import FlatOracle
-from .measurements import Measurements
-from .properties import TESTS, check_solve
+from .measurements import NUM_WEIGHTS, Combinations, Measurements
+from .properties import TESTS, check_solve, count_steps
+from .rows import repeat
+from .surroundings import Surroundings
 
 # These always run, and the others run only if they pass.
 _PREREQUISITES = ("solve", "shapes")
@@ -71,11 +76,13 @@ class OracleCheck:
         return "\n".join(map(str, self.checks))
 
 
+@trace_scope()
 def check_oracle(
     oracle: AbstractOracle,
     x: PyTree,
     *,
     key: PRNGKeyArray,
+    constraint: AbstractConstraint | None = None,
     tolerance: float | None = None,
     only: Sequence[str] | None = None,
     quiet: bool = False,
@@ -89,18 +96,46 @@ def check_oracle(
         oracle: The solver.
         x: One typical input, with no batch axis.
         key: A random key, which draws the directions that are tested.
+        constraint: If given, no solve leaves its bounds or moves an entry that it pins, and the
+            VJP may return anything for such an entry. Its radius does not limit the tests.
         tolerance: The relative error that a derivative may have. The default is 2e-3 in float32
             and 1e-5 in float64, or 100 times the oracle's `noise` if that is more.
         only: The tests to run, out of `"determinism"`, `"linearity"`, `"dot product"` and
             `"taylor"`. The default is all of them. `"solve"` and `"shapes"` always run.
         quiet: Whether to print nothing. By default it prints the tests that fail or are undecided.
     """
-    report = run_checks(oracle, x, key=key, tolerance=tolerance, only=only)
+    check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
+    if tolerance is not None:
+        check_positive("tolerance", tolerance)
+    x = jax.device_get(trees.as_floats(x, "x"))
+    report = run_checks(
+        oracle,
+        x,
+        key=as_key(key),
+        constraint=constraint,
+        radius=1.0 if constraint is None else _radius_at(constraint, x),
+        tolerance=tolerance,
+        only=only,
+    )
     if not quiet:
         for check in report.checks:
             if check.passed is False or check.undecided:
                 print(check)
     return report
+
+
+def most_solves_to_check(oracle: AbstractOracle, x: PyTree) -> int:
+    """The most solves that all the tests take at an input with these shapes and dtypes."""
+    at_input_and_again = 3
+    if not (oracle.has_vjp or oracle.has_jvp):
+        return at_input_and_again
+    # A part has two directions. The output's dtype can only make the precision coarser.
+    single_precision = any(leaf.dtype.itemsize <= 4 for leaf in jax.tree.leaves(x))
+    for_each_part = 2 * (2 * count_steps(single_precision) + oracle.has_jvp)
+    num_parts = sum(min(leaf.size, MAX_PARTS_PER_LEAF) for leaf in jax.tree.leaves(x))
+    # Linearity, the dot product, and the search for the cause of a failure take these.
+    products = 3 * oracle.has_vjp + (len(Combinations._fields) + 2 + NUM_WEIGHTS) * oracle.has_jvp
+    return at_input_and_again + products + num_parts * for_each_part
 
 
 @trace_scope()
@@ -109,27 +144,24 @@ def run_checks(
     x: PyTree,
     *,
     key: PRNGKeyArray,
+    constraint: AbstractConstraint | None = None,
+    radius: ArrayLike = 1.0,
     tolerance: float | None = None,
     only: Sequence[str] | None = None,
     chunk_size: int | None = None,
 ) -> OracleCheck:
-    """`check_oracle` without the printing.
+    """`check_oracle` without the printing, for an input that the constraint is known to allow.
 
     A caller that uses the solver too passes its own `chunk_size`, so that both share the compiled
     solver. The default is the chunk size of a usual batch of such inputs.
     """
-    check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
-    if tolerance is not None:
-        check_positive("tolerance", tolerance)
     wanted = _wanted_tests(only)
-    key = as_key(key)
-    x = trees.as_floats(x, "x")
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(x)):
         raise TypeError(
             "Half precision is too coarse to test a derivative in. Pass `x` as float32."
         )
 
-    solver = FlatOracle(oracle, x, chunk_size)
+    solver = FlatOracle(oracle, Surroundings(constraint, x, radius), chunk_size)
     measurements = Measurements(solver, key, tolerance)
     checks = []
     for name, test in {"solve": check_solve, **TESTS}.items():
@@ -139,7 +171,14 @@ def run_checks(
         checks.append(Check(name, verdict.passed, verdict.detail, undecided=verdict.undecided))
         if name in _PREREQUISITES and verdict.passed is False:
             break
-    return OracleCheck(tuple(checks), solver.num_solves)
+    return OracleCheck(tuple(checks), solver.rows.num_solves)
+
+
+def _radius_at(constraint: AbstractConstraint, x: PyTree) -> ArrayLike:
+    """Checks the input against the constraint. Any of its radii will do, since none is kept to."""
+    check_type("constraint", constraint, AbstractConstraint, "LpBall(0.5, lower=0.0)")
+    (radius,) = sample_radii(constraint.with_radius(np.max(constraint.radius)), repeat(x, 1))
+    return radius
 
 
 def _wanted_tests(only: Sequence[str] | None) -> set[str]:

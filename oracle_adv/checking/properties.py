@@ -9,8 +9,9 @@ from ..core import trees
 from ..core.status import Status
 from ..oracles import tasks
 from ..oracles.derivatives import why_no_jvp, why_no_vjp
-from .flat_oracle import InputRows
+from .directions import LONGEST_STEP
 from .measurements import TINY, Derivative, Measurements
+from .rows import InputRows
 from .taylor import Remainder, likely_cause, relative_gap
 
 
@@ -23,6 +24,7 @@ class Verdict(NamedTuple):
 
 
 _NO_DERIVATIVES = Verdict(None, "It has no derivatives.")
+_NEGLIGIBLE = 0.05
 
 
 def check_solve(measured: Measurements) -> Verdict:
@@ -40,7 +42,7 @@ def check_shapes(measured: Measurements) -> Verdict:
     solver = measured.solver
     for derivative in measured.derivatives:
         why_missing = why_no_vjp if derivative == "VJP" else why_no_jvp
-        reason = why_missing(solver.prepared, solver.x)
+        reason = why_missing(solver.rows.prepared, solver.x)
         if reason is not None:
             return Verdict(
                 False,
@@ -134,9 +136,12 @@ def check_taylor(measured: Measurements) -> Verdict:
         )
     if not measured.derivatives:
         return _NO_DERIVATIVES
+    if not measured.directions_by_part:
+        return Verdict(None, "The constraint allows no small change of this input.")
 
     details = []
-    any_decided = False
+    confirmed = 0.0  # The largest slope that was confirmed.
+    open_parts = {}  # For each part that was not, how large its slope may be.
     for part, vs in measured.directions_by_part.items():
         remainder = _measure_remainder(measured, vs)
         for derivative in measured.derivatives:
@@ -144,6 +149,7 @@ def check_taylor(measured: Measurements) -> Verdict:
             matches = remainder.matches(claim, measured.tolerance)
             if matches is None:
                 details.append(f"{derivative} in {part}: undecided.")
+                open_parts[part] = remainder.largest_slope(claim)
                 continue
             gap = relative_gap(claim, remainder.slope)
             detail = f"{derivative} in {part}: {remainder.describe_order(claim)}, off by {gap:.1e}."
@@ -152,22 +158,29 @@ def check_taylor(measured: Measurements) -> Verdict:
                 cause = likely_cause(claim=claim, truth=remainder.slope, transposed=transposed)
                 return Verdict(False, f"{detail} The remainder should be of order 2. It {cause}")
             details.append(detail)
-            any_decided = True
+            confirmed = max(confirmed, float(np.linalg.norm(claim)))
 
-    if any_decided:
+    # A part that the output hardly depends on has no clear slope, and needs none.
+    unclear = [part for part, slope in open_parts.items() if not slope <= _NEGLIGIBLE * confirmed]
+    if not unclear:
         return Verdict(True, " ".join(details))
     return Verdict(
         None,
-        "Finite differences give no clear slope at this input. The solver is flat, noisy or "
-        "failing near it, or rounding hides its change. Try another, or float64.",
+        f"Finite differences give no clear slope in {unclear[0]} at this input. The solver is "
+        "flat, noisy or failing near it, or rounding hides its change. Try another, or float64.",
         undecided=True,
     )
+
+
+def count_steps(single_precision: bool) -> int:
+    """How many step sizes the Taylor test tries before rounding takes over."""
+    return 8 if single_precision else 12
 
 
 def _measure_remainder(measured: Measurements, vs: InputRows) -> Remainder:
     """Solves on both sides of the input along each v, at ever shorter steps."""
     solver = measured.solver
-    steps = 0.4 / 4.0 ** np.arange(8 if measured.single_precision else 12)
+    steps = LONGEST_STEP / 4.0 ** np.arange(count_steps(measured.single_precision))
     changes = (steps[:, None, None] * vs).reshape(-1, solver.flat_x.size)
     outputs = solver.solve(np.concatenate([changes, -changes]))
     rises = (outputs - solver.flat_y) @ measured.weights.T

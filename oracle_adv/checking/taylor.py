@@ -78,6 +78,12 @@ class Remainder:
             return True
         return None
 
+    def largest_slope(self, claim: Slopes) -> float:
+        """The most that the norm of the claim, or of the true slope, may be."""
+        is_flat = not np.any(self._ahead)  # Then not even the longest step changes the output.
+        true_slope = 0.0 if is_flat else np.linalg.norm(self.slope) + self.uncertainty
+        return float(np.maximum(np.linalg.norm(claim), true_slope))
+
     def describe_order(self, claim: Slopes) -> str:
         """How fast the remainder falls with h, at the two shortest steps that are above noise."""
         sizes = _norms(self._ahead - self._steps[:, None, None] * claim)

@@ -52,7 +52,7 @@ def _tangent(
         return trees.zeros_like(x), checked_jvp(oracle, x, pair[0])[1].value
 
     def pull_back(_: Any, pair: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        return pullback(pair[1]).value, trees.zeros_like(solution.value)
+        return pullback.entrywise(pair[1]).value, trees.zeros_like(solution.value)
 
     zero = 0 * trees.flatten(v)[0]  # JAX transposes only what depends on the tangent.
     blank = jax.tree.map(lambda y: jnp.broadcast_to(zero.astype(y.dtype), y.shape), solution.value)
@@ -76,4 +76,4 @@ def _forward(_: PyTree, x: PyTree[Array], oracle: Solver) -> tuple[PyTree[Array]
 @_call_in_reverse_mode.def_bwd
 def _backward(pullback: CheckedPullback, w: PyTree, *_: Any) -> PyTree[Array]:
     # Outputs that the caller does not use get `None` as their cotangent.
-    return pullback(eqx.combine(w, trees.zeros_like(pullback.solution.value))).value
+    return pullback.entrywise(eqx.combine(w, trees.zeros_like(pullback.solution.value))).value

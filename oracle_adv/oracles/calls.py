@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from ..core import trees
-from ..core.status import Solution, Status, require
-from ..execution.tracing import TraceCache, cache_for
+from ..core.status import Solution, Status, first_failure, require
+from ..execution.tracing import TraceCache, cache_for, call_compiled
 
 Pullback = Callable[[PyTree[Array]], Solution]
 
@@ -64,8 +64,21 @@ class CheckedPullback(eqx.Module):
     cache: TraceCache = eqx.field(static=True)
 
     def __call__(self, w: PyTree[Array]) -> Solution:
+        return call_compiled(_checked_gradient, self.entrywise(w))
+
+    def entrywise(self, w: PyTree[Array]) -> Solution:
+        """The same, but an entry that is not finite is no failure, and spreads to no other.
+
+        An adjoint may return anything for an input that is pinned. The caller knows which those
+        are, and must check the rest.
+        """
         w = conform(w, self.solution.value, "cotangent")
         return self.cache.call(_pull_back, self.pullback, self.solution.status, w, separate=True)
+
+
+def entrywise(pullback: CheckedPullback) -> Pullback:
+    """The method `entrywise` of a pullback, as a pytree."""
+    return jax.tree_util.Partial(CheckedPullback.entrywise, pullback)
 
 
 def input_status(x: PyTree[Array]) -> Int[Array, ""]:
@@ -92,7 +105,13 @@ def _solve_vjp(oracle: Solver, x: PyTree[Array]) -> tuple[Solution, Pullback]:
 
 
 def _pull_back(pullback: Pullback, status: Int[Array, ""], w: PyTree[Array]) -> Solution:
-    return pullback(w).checked(status, nonfinite=Status.GRADIENT_FAILED)
+    gradient = pullback(w)
+    status = first_failure(status, gradient.status)
+    return Solution(trees.nan_unless(status == 0, gradient.value), status)
+
+
+def _checked_gradient(gradient: Solution) -> Solution:
+    return gradient.checked(nonfinite=Status.GRADIENT_FAILED)
 
 
 def _solve_jvp(oracle: Solver, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:

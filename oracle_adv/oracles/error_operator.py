@@ -128,6 +128,13 @@ def _prepare_model(model: _Model, xs: PyTree[Array]) -> AbstractOracle:
     return _Model(snapshot(model.function, trees.like_sample(xs)))
 
 
+def as_oracle(model: Callable) -> AbstractOracle:
+    """A model in inference mode, under the oracle protocol."""
+    check_model(model)
+    model = inference(model)
+    return model if isinstance(model, AbstractOracle) else _Model(model)
+
+
 _RESIDUAL = operator.attrgetter("residual")
 
 
@@ -149,9 +156,7 @@ class ErrorOperator(eqx.Module):
 
     def __init__(self, model: Callable, oracle: AbstractOracle, output_scale: PyTree = None):
         check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
-        check_model(model)
-        model = inference(model)
-        self.model = model if isinstance(model, AbstractOracle) else _Model(model)
+        self.model = as_oracle(model)
         self.oracle = oracle
         self.output_scale = trees.parameters(output_scale)
         for leaf in jax.tree.leaves(self.output_scale):

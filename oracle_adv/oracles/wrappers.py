@@ -12,7 +12,7 @@ from ..core.arguments import check_count, check_type
 from ..core.status import Solution, Status
 from ..fields.resampling import resample
 from . import tasks
-from .calls import Pullback, checked_jvp, checked_solve, checked_vjp
+from .calls import Pullback, checked_jvp, checked_solve, checked_vjp, entrywise
 from .protocol import AbstractOracle, GridLayout, prepare
 from .tasks import AbstractTask, AbstractWrapper
 
@@ -139,7 +139,7 @@ class BorrowedGradient(AbstractWrapper):
                 f"`lender` returns shape {trees.shapes(lent.value)}, but `oracle` returns "
                 f"{trees.shapes(solution.value)}."
             )
-        return solution, pullback
+        return solution, entrywise(pullback)
 
     def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
         _, tangent = checked_jvp(self.lender, x, v)
@@ -156,6 +156,41 @@ class BorrowedGradient(AbstractWrapper):
         if tasks.model_reads_input(self.lender):
             return AbstractTask.detach_target(self)
         return super().detach_target()
+
+
+class WithoutDerivatives(AbstractWrapper):
+    """An oracle whose derivatives are not to be used, so that differences stand in for them."""
+
+    oracle: AbstractOracle
+
+    def __init__(self, oracle: AbstractOracle):
+        self.oracle = oracle
+
+    @property
+    def has_vjp(self) -> bool:
+        return False
+
+    @property
+    def has_jvp(self) -> bool:
+        return False
+
+
+class _Noisy(AbstractWrapper):
+    oracle: AbstractOracle
+    _noise: float = eqx.field(static=True)
+
+    def __init__(self, oracle: AbstractOracle, noise: float):
+        self.oracle = oracle
+        self._noise = noise
+
+    @property
+    def noise(self) -> float:
+        return self._noise
+
+
+def with_noise(oracle: AbstractOracle, noise: float) -> AbstractOracle:
+    """The oracle with at least this `noise`. One that declares as much is returned as it is."""
+    return _Noisy(oracle, noise) if noise > oracle.noise else oracle
 
 
 def _map_value(fn: Callable, solution: Solution) -> Solution:
