@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core import trees
 from ..core.arguments import check_exponent, check_positive
-from ..core.norms import nonzero, norm
-from .projections import Bounds, project, steepest_direction
-from .protocol import AbstractConstraint, Scalar, Vector, Violations, perturb
+from ..core.norms import norm
+from .projections import Bounds, bounds_on_z, project, steepest_direction
+from .protocol import AbstractConstraint, Scalar, Vector, Violations, perturb_within
 from .settings import SettingMap, as_setting, for_each_entry
 from .wording import amount, limit_clauses, percentage, sentence
 
@@ -120,12 +120,7 @@ class LpBall(AbstractConstraint):
         return self.project(x, z + size * g)
 
     def apply(self, x: PyTree[Array], z: Vector) -> PyTree[Array]:
-        moved = perturb(x, self.unit(x) * z)
-        # Although z is within its bounds, rounding could take the input just outside its own.
-        bounds = self.bounds(x)
-        lower = trees.unflatten(bounds.lower, x)
-        upper = trees.unflatten(bounds.upper, x)
-        return jax.tree.map(jnp.clip, moved, lower, upper)
+        return perturb_within(x, self.unit(x) * z, self.bounds(x))
 
     def violations(self, x: PyTree[Array]) -> Violations:
         entries = trees.flatten(x)
@@ -181,10 +176,7 @@ class LpBall(AbstractConstraint):
         """The bounds in the units of z, or `None` if there are none."""
         if self.lower is None and self.upper is None:
             return None
-        bounds = self.bounds(x)
-        entries = trees.flatten(x)
-        unit = nonzero(self.unit(x))
-        return Bounds(lower=(bounds.lower - entries) / unit, upper=(bounds.upper - entries) / unit)
+        return bounds_on_z(self.bounds(x), trees.flatten(x), self.unit(x))
 
 
 def _totals(weights: Vector, x: PyTree[Array]) -> Vector | Scalar:

@@ -45,12 +45,12 @@ class Flips(AbstractConstraint):
     discrete: ClassVar[bool] = True
 
     def __init__(
-        self, count: ArrayLike, low: float = 0.0, high: float = 1.0, *, mask: PyTree = None
+        self, count: ArrayLike, low: ArrayLike = 0.0, high: ArrayLike = 1.0, *, mask: PyTree = None
     ):
         check_positive("count", count, or_zero=True)
         if not trees.is_traced(count) and np.any(np.asarray(count) % 1):
             raise ValueError(f"`count` is a whole number of entries, not a share, but is {count}.")
-        if not trees.is_traced((low, high)) and not float(low) < float(high):
+        if not trees.is_traced((low, high)) and not np.less(low, high):
             raise ValueError(f"`low` must be less than `high`, but they are {low} and {high}.")
         self.radius = trees.parameter(count)
         self.low = trees.parameter(low)

@@ -317,4 +317,4 @@ def as_constraint(constraint: Constraints) -> AbstractConstraint:
         return constraint
     for part in jax.tree.leaves(constraint, is_leaf=_is_constraint) or [constraint]:
         check_type("constraint", part, AbstractConstraint, "LpBall(0.5)")
-    return PerInput(constraint)
+    return PerInput(parts=constraint)

@@ -20,6 +20,14 @@ class Bounds(NamedTuple):
     upper: Float[Array, " *shape"]
 
 
+def bounds_on_z(bounds: Bounds, entries: Vector, unit: Vector) -> Bounds:
+    """Bounds on an input as bounds on z, given its clean entries. Fixed entries get none."""
+    return Bounds(
+        lower=jnp.where(unit > 0, (bounds.lower - entries) / nonzero(unit), -math.inf),
+        upper=jnp.where(unit > 0, (bounds.upper - entries) / nonzero(unit), math.inf),
+    )
+
+
 def steepest_direction(g: Vector, p: float) -> Vector:
     """The vector of unit p-norm that has the largest inner product with g. It is zero if g is."""
     if p == math.inf:

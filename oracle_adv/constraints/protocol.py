@@ -197,6 +197,12 @@ def perturb(x: PyTree[Array], change: Vector) -> PyTree[Array]:
     return jax.tree.map(add, x, trees.unflatten(change, x))
 
 
+def perturb_within(x: PyTree[Array], change: Vector, bounds: Bounds) -> PyTree[Array]:
+    """`perturb`, for a change that is within bounds, which rounding could take it just outside."""
+    lower, upper = (trees.unflatten(bound, x) for bound in bounds)
+    return jax.tree.map(jnp.clip, perturb(x, change), lower, upper)
+
+
 class Region(eqx.Module):
     """The allowed inputs around one clean input. Step rules and sources work through it.
 

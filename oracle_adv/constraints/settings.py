@@ -67,3 +67,14 @@ def map_leaves(fn: Callable[[Any, PyTree], Any], setting: PyTree, x: PyTree, nam
             f"{trees.shapes(x)}."
         ) from error
     return structure.unflatten(map(fn, leaves, parts))
+
+
+def shared_entries(setting: PyTree, x: PyTree, *, name: str, default: float) -> PyTree[np.ndarray]:
+    """A setting's values in the shapes of x, with the default wherever samples may differ."""
+
+    def spread(leaf: Any, part: PyTree) -> PyTree[np.ndarray]:
+        value = default if callable(leaf) or has_rows(leaf, part) else leaf
+        jax.eval_shape(lambda: trees.broadcast_like(value, part, name))  # It checks the shapes.
+        return jax.tree.map(lambda array: np.broadcast_to(value, array.shape), part)
+
+    return map_leaves(spread, default if setting is None else setting, x, name)

@@ -17,6 +17,11 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
+def counted(number: ArrayLike, noun: str) -> str:
+    """A number with its noun, which is in the plural unless the number is 1."""
+    return f"{amount(number)} {noun}{'' if np.all(np.equal(number, 1)) else 's'}"
+
+
 def percentage(share: ArrayLike) -> str:
     """A share, or the range of several, in percent."""
     return f"{amount(100 * np.asarray(share))}%"
