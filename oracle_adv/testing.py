@@ -6,7 +6,7 @@ import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .checking.oracle import TESTS, check_oracle
-from .constraints.protocol import AbstractConstraint
+from .constraints.product import Constraints
 from .core import trees
 from .core.batches import as_batch, batch_size
 from .core.extras import require_extra
@@ -26,7 +26,7 @@ def oracle_tests(
     oracle: AbstractOracle,
     inputs: st.SearchStrategy | Callable | PyTree,
     *,
-    constraint: AbstractConstraint | None = None,
+    constraint: Constraints | None = None,
     max_examples: int = 10,
     tolerance: float | None = None,
 ) -> type:

@@ -1,22 +1,21 @@
 """The objective's gradient at one point: exact where there are VJPs, estimated where not."""
 
 import enum
-from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
-from ..constraints.protocol import Region, Scalar, Vector, perturb
+from ..constraints.probing import free_entries
+from ..constraints.protocol import Region, Scalar, Vector
 from ..core import trees
-from ..core.matrices import orthonormal
-from ..core.norms import nonzero, norm, normalise
+from ..core.norms import nonzero, norm
 from ..core.status import Status, first_failure, require
-from ..execution.loops import map_in_turn
 from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, Evaluation
 from ..oracles.protocol import AbstractOracle
+from .estimates import estimate_gradient
 from .objectives import AbstractObjective
 from .rules import Probe
 
@@ -146,21 +145,27 @@ class Landscape(eqx.Module):
             key: Draws the other directions of an estimate.
             active: False for a sample that has failed. The reading then fails too, with no solve.
         """
-        x = region.input(z)
         evaluation, value, pullback = self.error.vjp(
-            trees.nan_unless(active, x), lambda evaluation: self.value(evaluation, clean)
+            trees.nan_unless(active, region.input(z)),
+            lambda evaluation: self.value(evaluation, clean),
+            free=free_entries(region),
         )
         pulled = pullback(jnp.ones_like(value))
-        gradient = trees.flatten(pulled.known.value) * region.unit
-        if pulled.unknown is not None:
-            gradient = _estimate_gradient(
+        gradient = trees.flatten(pulled.known.value) * region.unit_at(z)
+        differenced = pulled.differenced
+        if differenced is not None:
+            solved = pulled.known.ok & active
+            known = jnp.where(solved, gradient, 0)
+            slope = jnp.maximum(norm(known), norm(hint))
+            gradient = estimate_gradient(
                 region,
-                x,
-                known=gradient,
-                unknown=pulled.unknown,
-                basis=_subspace(region, [gradient, z, hint], self.directions, key),
-                step=self._difference_step(region, x),
-                active=pulled.known.ok & active,
+                z,
+                lambda nearby: differenced.rises(nearby, solved),
+                known=known,
+                hint=hint,
+                step=self._difference_step(region, z, differenced.output_size, slope),
+                count=self.directions,
+                key=key,
             )
         finite = require(trees.all_finite((value, gradient)), Status.GRADIENT_FAILED)
         weight = value ** (self.objective.power - 1)
@@ -171,53 +176,24 @@ class Landscape(eqx.Module):
             model_responds=pulled.model_responds,
         )
 
-    def _difference_step(self, region: Region, x: PyTree[Array]) -> Scalar:
-        """The length of a forward difference at x, in the units of the radius."""
-        rounding = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(x))
-        noise = max(float(10 * rounding), self.error.oracle.noise, self.error.model.noise)
-        unit = region.unit
+    def _difference_step(
+        self, region: Region, z: Vector, output_size: Scalar, slope: Scalar
+    ) -> Scalar:
+        """The length of a forward difference at z, in the units of the radius.
+
+        It balances noise against curvature. `output_size` is what the noise is relative to, and
+        `slope` is a guess at how fast the outputs change, both in the objective's units.
+        """
+        x, unit = region.input(z), region.unit_at(z)
+        rounding = float(max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(x)))
+        noise = max(self.error.oracle.noise, self.error.model.noise)
         input_size = norm(jnp.where(unit != 0, trees.flatten(x) / nonzero(unit), 0))
         # Noise grows with the input, while the curvature that matters is on the radius's scale.
         noise_scale = nonzero(jnp.maximum(input_size, region.radius))
         curvature_scale = jnp.minimum(noise_scale, 4 * nonzero(region.radius))
-        return jnp.sqrt(noise * noise_scale) * jnp.sqrt(curvature_scale)
+        usual = jnp.sqrt(max(noise, 10 * rounding) * noise_scale) * jnp.sqrt(curvature_scale)
 
-
-def _subspace(
-    region: Region, preferred: list[Vector], count: int, key: PRNGKeyArray
-) -> Float[Array, "count size"]:
-    """An orthonormal basis of the preferred directions that are not zero, and of random ones."""
-    count = min(count, region.unit.size)
-    random = jax.vmap(region.random_direction)(jax.random.split(key, count))
-    given = jnp.stack([normalise(direction) for direction in preferred])[:count]
-    given = jnp.where(jnp.any(given != 0, axis=1, keepdims=True), given, random[: len(given)])
-    return orthonormal(random.at[: len(given)].set(given))
-
-
-def _estimate_gradient(
-    region: Region,
-    x: PyTree[Array],
-    *,
-    known: Vector,
-    unknown: Callable[[PyTree[Array]], Scalar],
-    basis: Float[Array, "count size"],
-    step: Scalar,
-    active: Bool[Array, ""],
-) -> Vector:
-    """The gradient's projection onto a subspace, from one forward difference in each direction.
-
-    `known` is the part of the gradient that VJPs gave. The rest is the gradient of `unknown`, a
-    function that is zero at x. The model's part and the solver's nearly cancel, so the known part
-    alone misleads. The basis must therefore span it, which leaves none of it uncorrected.
-    """
-    unit = region.unit
-
-    def unknown_slope(direction: Vector) -> Scalar:
-        nearby = perturb(x, step * unit * direction)
-        return unknown(trees.nan_unless(active, nearby)) / step
-
-    slopes = map_in_turn(unknown_slope, basis) + jnp.sum(basis * known[None], axis=1)
-    # A direction in which the solver fails adds nothing, unless it fails in all.
-    finite = jnp.isfinite(slopes)
-    slopes = trees.nan_unless(finite.any(), jnp.where(finite, slopes, 0))
-    return jnp.where(unit != 0, jnp.sum(slopes[:, None] * basis, axis=0), 0)
+        # Outputs with a large offset are noisier than their change would suggest.
+        offset_scale = jnp.where(slope > 0, output_size / nonzero(slope), 0)
+        for_offset = jnp.sqrt(max(noise, rounding) * offset_scale) * jnp.sqrt(curvature_scale)
+        return jnp.fmax(usual, jnp.minimum(for_offset, region.radius / 2))

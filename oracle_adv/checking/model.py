@@ -22,7 +22,7 @@ from .directions import draw_segments, generator
 from .integrals import Outcome, compare_integral
 from .noise import measure_noise, one_digit
 from .rows import RowOracle, from_rows
-from .surroundings import Segment, Surroundings
+from .surroundings import Segment, Surroundings, surroundings_of_each
 
 _LINES_PER_LEAF = 6
 _LINES_FOR_ROUGHNESS = 3
@@ -79,13 +79,13 @@ def examine_model(
         model: Any callable on one sample.
         oracle: The solver. It is called only if it makes the model's input, as a `Rollout` does.
         xs: A few inputs that the oracle can solve.
-        constraint: How far each input may move. No call leaves its bounds or its mask.
+        constraint: The constraint for these inputs. No call leaves its bounds or its mask.
         radii: The constraint's radius at each input.
         key: Draws the directions that are tested.
         chunk_size: That of the caller's other work, whose compiled model this then shares.
     """
     rng = generator(key)
-    places = [Surroundings(constraint, trees.take(xs, i), radii[i]) for i in range(len(radii))]
+    places = surroundings_of_each(constraint, xs, radii)
     lines: list[_Line] = []
     for place in itertools.islice(itertools.cycle(places), _LINES_PER_LEAF):
         lines.extend(draw_segments(place, rng).items())

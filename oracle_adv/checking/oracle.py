@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
+from ..constraints.product import Constraints, as_constraint
 from ..constraints.protocol import AbstractConstraint, sample_radii
 from ..core import trees
 from ..core.arguments import check_positive, check_type
@@ -82,7 +83,7 @@ def check_oracle(
     x: PyTree,
     *,
     key: PRNGKeyArray,
-    constraint: AbstractConstraint | None = None,
+    constraint: Constraints | None = None,
     tolerance: float | None = None,
     only: Sequence[str] | None = None,
     quiet: bool = False,
@@ -108,12 +109,15 @@ def check_oracle(
     if tolerance is not None:
         check_positive("tolerance", tolerance)
     x = jax.device_get(trees.as_floats(x, "x"))
+    radius = 1.0
+    if constraint is not None:
+        constraint, radius = _constraint_at(as_constraint(constraint), x)
     report = run_checks(
         oracle,
         x,
         key=as_key(key),
         constraint=constraint,
-        radius=1.0 if constraint is None else _radius_at(constraint, x),
+        radius=radius,
         tolerance=tolerance,
         only=only,
     )
@@ -174,11 +178,12 @@ def run_checks(
     return OracleCheck(tuple(checks), solver.rows.num_solves)
 
 
-def _radius_at(constraint: AbstractConstraint, x: PyTree) -> ArrayLike:
-    """Checks the input against the constraint. Any of its radii will do, since none is kept to."""
-    check_type("constraint", constraint, AbstractConstraint, "LpBall(0.5, lower=0.0)")
-    (radius,) = sample_radii(constraint.with_radius(np.max(constraint.radius)), repeat(x, 1))
-    return radius
+def _constraint_at(constraint: AbstractConstraint, x: PyTree) -> tuple[AbstractConstraint, Array]:
+    """Checks x against the constraint. Any of its radii will do, since the tests keep to none."""
+    batch = repeat(x, 1)
+    constraint = constraint.with_radius(np.max(constraint.radius))
+    (radius,) = sample_radii(constraint, batch)
+    return constraint.for_samples(batch, 0), radius
 
 
 def _wanted_tests(only: Sequence[str] | None) -> set[str]:

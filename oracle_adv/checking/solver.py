@@ -15,7 +15,7 @@ from . import noise
 from .directions import draw_segment, generator
 from .oracle import Check, OracleCheck, most_solves_to_check, run_checks
 from .rows import RowOracle
-from .surroundings import Surroundings
+from .surroundings import Surroundings, surroundings_of_each
 
 _TOLERANCE = 0.05
 
@@ -63,13 +63,13 @@ def examine_solver(
     Args:
         oracle: The solver.
         xs: A few inputs that it can solve.
-        constraint: How far each input may move. No solve leaves its bounds or its mask.
+        constraint: The constraint for these inputs. No solve leaves its bounds or its mask.
         radii: The constraint's radius at each input.
         key: Draws the directions that are tested.
         chunk_size: That of the caller's other work, whose compiled solver this then shares.
         derivatives: Whether to run the tests of `check_oracle`. A failed test does not raise.
     """
-    places = [Surroundings(constraint, trees.take(xs, i), radii[i]) for i in range(len(radii))]
+    places = surroundings_of_each(constraint, xs, radii)
     solver = RowOracle(oracle, places[0].x, chunk_size)
     has_both = oracle.has_vjp and with_true_jvp(solver.prepared, places[0].x).has_jvp
     measured = 0.0 if has_both else _measure_noise(solver, places, key)

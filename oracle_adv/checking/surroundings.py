@@ -10,6 +10,7 @@ from ..constraints import probing
 from ..constraints.projections import Bounds
 from ..constraints.protocol import AbstractConstraint, Region, Scalar, without_radius
 from ..core import trees
+from ..core.norms import nonzero
 from ..execution.tracing import call_compiled
 from .rows import as_row
 
@@ -37,7 +38,7 @@ class _View(NamedTuple):
     unit: Array
     bounds: Bounds
     movable_part: Array
-    length: Scalar
+    to_boundary: Array  # A z of the whole radius, mostly along the set's long axes.
 
 
 class Surroundings:
@@ -83,7 +84,7 @@ class Surroundings:
         """The part of a change that lies in the constraint's subspace and on movable entries."""
         if self.constraint is None:
             return change
-        return self._view(change / self._unit).movable_part * self._unit
+        return np.asarray(self._view(change / self._unit).movable_part) * self._unit
 
     def inside(self, margins: Row) -> Row:
         """An input near x that keeps these distances from the bounds, where they leave room."""
@@ -95,8 +96,7 @@ class Surroundings:
 
         Unlike the other changes, z is in the constraint's units.
         """
-        view = self._view(z)
-        change = view.movable_part * self._unit * (self.radius / (view.length or 1))
+        change = np.asarray(self._view(z).to_boundary) * self._unit
         return Segment(
             start=self._fit(-change, self.lower, self.upper),
             end=self._fit(change, self.lower, self.upper),
@@ -123,14 +123,25 @@ class Surroundings:
         return jax.device_get(call_compiled(_view, self.constraint, self.x, self.radius, z))
 
 
+def surroundings_of_each(
+    constraint: AbstractConstraint, xs: PyTree[np.ndarray], radii: Float[np.ndarray, " batch"]
+) -> list[Surroundings]:
+    """The surroundings of each input of a batch, for which this is the constraint."""
+    return [
+        Surroundings(constraint.for_samples(xs, index), trees.take(xs, index), radius)
+        for index, radius in enumerate(radii)
+    ]
+
+
 def _view(constraint: AbstractConstraint, x: PyTree[Array], radius: Scalar, z: Array) -> _View:
     region = Region(constraint, x, radius)
     part = probing.movable_part(region, z)
+    stretched = probing.movable_part(region, region.stretch(part))
     return _View(
         unit=region.unit,
         bounds=probing.probe_bounds(region, x),
         movable_part=part,
-        length=region.constraint.norm(part),
+        to_boundary=stretched * (radius / nonzero(region.constraint.norm(stretched))),
     )
 
 

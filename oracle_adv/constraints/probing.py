@@ -26,6 +26,12 @@ def movable_entries(region: Region) -> Bool[Array, " size"]:
     return free_entries(region) & region.constraint.continuous(region.x)
 
 
+def first_axes(chosen: Bool[Array, " size"], count: int) -> Bool[Array, "count size"]:
+    """The unit vectors of the first `count` chosen entries, and then zeros if there are fewer."""
+    rank = jnp.cumsum(chosen, dtype=jnp.int32) - 1
+    return chosen[None] & (rank[None] == jnp.arange(count, dtype=jnp.int32)[:, None])
+
+
 def probe_bounds(region: Region, x: PyTree[Array]) -> Bounds:
     """The smallest and the largest value of each entry, in a probe near the allowed input x."""
     entries = trees.flatten(x)
@@ -37,12 +43,10 @@ def probe_bounds(region: Region, x: PyTree[Array]) -> Bounds:
     )
 
 
-def room_around(region: Region, x: PyTree[Array]) -> Bounds:
-    """How far each entry of x is from its `probe_bounds`, in the units of the radius."""
-    bounds = probe_bounds(region, x)
-    entries, unit = trees.flatten(x), nonzero(region.unit)
-    ends = (bounds.lower - entries) / unit, (bounds.upper - entries) / unit
-    return Bounds(lower=jnp.minimum(*ends), upper=jnp.maximum(*ends))  # A unit may be negative.
+def room_around(x: PyTree[Array], bounds: Bounds, unit: Vector) -> Bounds:
+    """How far each entry of x is from its bounds, in these units. A unit may be negative."""
+    ends = [(bound - trees.flatten(x)) / nonzero(unit) for bound in bounds]
+    return Bounds(lower=jnp.minimum(*ends), upper=jnp.maximum(*ends))
 
 
 def move_within(x: PyTree[Array], change: Vector, bounds: Bounds) -> PyTree[Array]:
@@ -62,7 +66,7 @@ def movable_part(region: Region, z: Vector) -> Vector:
 class _Alternation(NamedTuple):
     z: Vector
     settled: Bool[Array, ""]
-    count: Int[Array, ""]
+    rounds: Int[Array, ""]
 
 
 def fit_between(region: Region, z: Vector, limits: Bounds) -> Vector:
@@ -72,14 +76,14 @@ def fit_between(region: Region, z: Vector, limits: Bounds) -> Vector:
     """
 
     def unsettled(state: _Alternation) -> Bool[Array, ""]:
-        return ~state.settled & (state.count < _MAX_PROJECTIONS)
+        return ~state.settled & (state.rounds < _MAX_PROJECTIONS)
 
     def project_on_both(state: _Alternation) -> _Alternation:
         in_subspace = movable_part(region, state.z)
         within = jnp.clip(in_subspace, limits.lower, limits.upper)
         apart = norm(within - in_subspace) > _PROJECTION_TOLERANCE * norm(within)
         still_moves = norm(within - state.z) > _PROJECTION_TOLERANCE**2 * norm(within)
-        return _Alternation(within, settled=~(apart & still_moves), count=state.count + 1)
+        return _Alternation(within, settled=~(apart & still_moves), rounds=state.rounds + 1)
 
-    start = _Alternation(z, settled=jnp.array(False), count=jnp.int32(0))
+    start = _Alternation(z, settled=jnp.array(False), rounds=jnp.int32(0))
     return jax.lax.while_loop(unsettled, project_on_both, start).z

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,19 +10,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..attacks.gradients import GradientKind
+from ..constraints import probing
+from ..constraints.product import Constraints, as_constraint
+from ..constraints.protocol import AbstractConstraint, Region, sample_radii, split_rows, with_row
 from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.matrices import product
 from ..core.norms import nonzero, norm
 from ..core.status import Status, first_failure, require
-from ..execution.loops import map_in_turn
+from ..execution.devices import off_other_meshes
 from ..execution.switches import only_if
+from ..execution.together import map_calls
 from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator, scaled
 from ..oracles.protocol import AbstractOracle
 from .cosines import smoothest_directions
-from .differences import Differences, irregular_pattern
+from .differences import Changes, Differences, irregular_pattern
 
+T = TypeVar("T")
 Inputs = Float[Array, " inputs"]
 Outputs = Float[Array, " outputs"]
 
@@ -45,6 +50,13 @@ def _no_model(_: PyTree) -> None:
     return None
 
 
+class OwnSettings(NamedTuple):
+    """What differs between the constraints of the samples."""
+
+    radius: Float[Array, " *batch"]
+    row: PyTree
+
+
 class Differentiated(eqx.Module):
     """The map whose Jacobian is measured. All samples share it.
 
@@ -53,10 +65,12 @@ class Differentiated(eqx.Module):
         input_scale: The unit of each input entry, or `None`.
         part: Which of the error, the model and the solver the map is.
         directions: The most directions that are probed where there is no VJP.
+        constraint: The part of a constraint that all samples share, or `None`.
     """
 
     error: ErrorOperator
     input_scale: PyTree
+    constraint: AbstractConstraint | None
     part: Part = eqx.field(static=True)
     directions: int = eqx.field(static=True)
 
@@ -75,6 +89,7 @@ class Differentiated(eqx.Module):
         check_count("directions", directions)
         self.part = Part(part)
         self.directions = directions
+        self.constraint = None
         self.input_scale = trees.parameters(input_scale)
         for leaf in jax.tree.leaves(self.input_scale):
             check_positive("input_scale", leaf, or_zero=True)
@@ -87,6 +102,17 @@ class Differentiated(eqx.Module):
         """The map, ready for this batch. `forward` says whether products with J will be needed."""
         needs_jvp = forward or not self.error.has_vjp
         return trees.replace(self, error=prepare_operator(self.error, xs, needs_jvp=needs_jvp))
+
+    def within(
+        self, constraint: Constraints | None, xs: PyTree[Array]
+    ) -> tuple["Differentiated", OwnSettings | None]:
+        """The map inside a constraint, and the batch of settings to hand to each `Jacobian`."""
+        if constraint is None:
+            return self, None
+        constraint = as_constraint(constraint)
+        radii = sample_radii(constraint, xs)
+        shared, rows = split_rows(off_other_meshes(constraint), xs)
+        return trees.replace(self, constraint=shared), OwnSettings(radii, rows)
 
     def output(self, evaluation: Evaluation) -> PyTree[Array]:
         """The value of the map."""
@@ -115,6 +141,7 @@ class _Restriction(NamedTuple):
 
     basis: Float[Array, "directions inputs"]
     images: Float[Array, "directions outputs"]
+    num_probed: Int[Array, ""]  # The vectors that move a free entry. The others took no solve.
 
 
 class Jacobian:
@@ -129,6 +156,7 @@ class Jacobian:
     Args:
         fn: The map to differentiate.
         x: The input.
+        settings: This sample's part of the constraint, if there is one.
         forward: Whether products with J will be needed, besides those with J^T.
 
     Attributes:
@@ -138,13 +166,28 @@ class Jacobian:
         dtype: The dtype of the vectors.
     """
 
-    def __init__(self, fn: Differentiated, x: PyTree[Array], *, forward: bool = True):
+    def __init__(
+        self,
+        fn: Differentiated,
+        x: PyTree[Array],
+        settings: OwnSettings | None,
+        *,
+        forward: bool = True,
+    ):
         self._fn = fn
         self._x = x
         scale = 1 if fn.input_scale is None else fn.input_scale
         self._scale = trees.flatten(trees.broadcast_like(scale, x, "input_scale"))
+        self._bounds = None
+        if fn.constraint is not None and settings is not None:
+            region = Region(with_row(fn.constraint, settings.row), x, settings.radius)
+            self._scale = jnp.where(probing.movable_entries(region), self._scale, 0)
+            self._bounds = probing.probe_bounds(region, x)
+        self._free = self._scale != 0
         if fn.error.has_vjp:
-            self._evaluation, self.value, self._pullback = fn.error.vjp(x, fn.output)
+            self._evaluation, self.value, self._pullback = fn.error.vjp(
+                x, fn.output, free=self._free
+            )
         else:
             self._evaluation = fn.error(x)
             self.value = fn.output(self._evaluation)
@@ -162,15 +205,25 @@ class Jacobian:
         return self.status == 0
 
     @property
-    def complete(self) -> bool:
+    def complete(self) -> Bool[Array, ""]:
         """Whether this is the whole Jacobian, and not a restriction to fewer directions."""
-        return self._restriction is None or len(self._restriction.basis) == self._scale.size
+        if self._restriction is None:
+            return jnp.array(True)
+        return self._free.sum() <= len(self._restriction.basis)
 
     def forward(self, v: Inputs, active: Bool[Array, ""]) -> Outputs:
         """The product J v."""
         if self._restriction is None:
             return self._push(v, active)
         return product(product(self._restriction.basis, v), self._restriction.images)
+
+    def for_each(
+        self, fn: Callable[[Any, Bool[Array, ""]], T], items: Array, wanted: Bool[Array, " count"]
+    ) -> T:
+        """`fn(item, active)` for each item, where `fn` takes a product. Host code gets batches."""
+        return map_calls(
+            fn, items, wanted & self.solved, callee=self._fn.error, entries=self._scale.size
+        )
 
     def backward(self, w: Outputs, active: Bool[Array, ""]) -> Inputs:
         """The product J^T w."""
@@ -219,8 +272,17 @@ class Jacobian:
 
         A restriction takes one for each of its directions, and is free to use after that.
         """
-        count = requested if self._restriction is None else len(self._restriction.basis)
+        count = requested if self._restriction is None else self._restriction.num_probed
         return jnp.asarray(count, jnp.int32)
+
+    def num_solves(self, forward_products: Int[Array, ""] | int) -> Int[Array, ""]:
+        """The solver calls, when this many products with J were requested. J^T takes none."""
+        if not tasks.calls_solver(self._fn.error.oracle):
+            return jnp.int32(0)
+        solves = self.num_products(forward_products)
+        if self._differences is not None:
+            solves = self._differences.calibration_solves + 2 * solves
+        return 1 + jnp.where(self.solved, solves, 0)
 
     def _push(self, v: Inputs, active: Bool[Array, ""]) -> Outputs:
         """J v from the model and the solver themselves: by their JVPs, or by differences."""
@@ -231,29 +293,45 @@ class Jacobian:
         tangent = error.jvp(trees.nan_unless(self.solved, self._x), change, self._fn.output)
         return trees.flatten(tangent.value)
 
-    def _output_after(self, change: Inputs, active: Bool[Array, ""]) -> Outputs:
-        """The output at x plus a change, which is in the units of `input_scale`."""
-        moved = trees.add(self._x, trees.unflatten(self._scale * change, self._x))
-        error = only_if(active, self._fn.error)
-        return trees.flatten(self._fn.output(error(trees.nan_unless(self.solved, moved))))
+    def _outputs_after(
+        self, changes: Changes, wanted: Bool[Array, " count"]
+    ) -> Float[Array, "count outputs"]:
+        """The output at x plus each change. The changes are in the units of `input_scale`."""
+
+        def moved(change: Inputs) -> PyTree[Array]:
+            if self._bounds is None:
+                return trees.add(self._x, trees.unflatten(self._scale * change, self._x))
+            return probing.move_within(self._x, self._scale * change, self._bounds)
+
+        evaluations = self._fn.error.each(jax.vmap(moved)(changes), wanted & self.solved)
+        return jax.vmap(lambda one: trees.flatten(self._fn.output(one)))(evaluations)
 
     def _calibrate_differences(self) -> Differences:
-        free = self._scale != 0
-        scaled_x = jnp.where(free, trees.flatten(self._x) / nonzero(self._scale), 0)
+        room = None
+        if self._bounds is not None:
+            room = probing.room_around(self._x, self._bounds, self._scale)
+        scaled_x = jnp.where(self._free, trees.flatten(self._x) / nonzero(self._scale), 0)
         if self._fn.part == Part.ERROR:  # Both outputs are rounded before they are subtracted.
             output_size = self._evaluation.target_norm + self._evaluation.error
         else:
             output_size = norm(self.value)
         return Differences(
-            self._output_after,
+            self._outputs_after,
             value=trees.flatten(self.value),
             x=trees.unflatten(scaled_x, self._x),
-            free=free,
+            free=self._free,
+            room=room,
             noise=max(self._fn.error.oracle.noise, self._fn.error.model.noise),
             output_size=output_size,
         )
 
     def _restrict(self) -> _Restriction:
+        """Probes each free entry if there are few enough, and otherwise the smoothest modes."""
         basis = smoothest_directions(self._x, self._fn.directions)
-        images = map_in_turn(lambda v: self._push(v, self.solved), basis)
-        return _Restriction(basis, trees.nan_unless(self.resolves(norm(images)), images))
+        axes = probing.first_axes(self._free, len(basis)).astype(basis.dtype)
+        pins_some = ~self._free.all()
+        basis = jnp.where(pins_some & (self._free.sum() <= len(basis)), axes, basis)
+        moves = jnp.any((basis != 0) & self._free[None], axis=1)
+        images = jnp.where(moves[:, None], self.for_each(self._push, basis, moves), 0)
+        images = trees.nan_unless(self.resolves(norm(images)), images)
+        return _Restriction(basis, images, num_probed=moves.sum(dtype=jnp.int32))

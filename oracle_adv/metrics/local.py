@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..attacks.gradients import GradientKind
+from ..constraints.product import Constraints
 from ..core import trees
 from ..core.arguments import check_count, check_type
 from ..core.batches import as_batch, batch_size
@@ -17,7 +18,7 @@ from ..execution.chunks import default_chunk_size, map_samples
 from ..execution.devices import Devices
 from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
-from .jacobian import Differentiated, Jacobian, Part
+from .jacobian import Differentiated, Jacobian, OwnSettings, Part
 from .svd import AbstractSingularMethod, Lanczos
 
 
@@ -34,6 +35,7 @@ class JacobianError(PerSample):
         error: The 2-norm of e.
         exact: Whether g is complete. Without a VJP only the smoothest directions are probed, and
             the value may be a lower bound.
+        num_solves: The solver calls that it took. A solve with its derivatives counts once.
         status: A [`Status`][oracle_adv.Status] code.
         gradient: Which kind of derivative it had.
     """
@@ -43,6 +45,7 @@ class JacobianError(PerSample):
     vector: PyTree[Array]
     error: Float[Array, " batch"]
     exact: Bool[Array, " batch"]
+    num_solves: Int[Array, " batch"]
     status: Int[Array, " batch"]
     gradient: GradientKind = eqx.field(static=True)
 
@@ -60,6 +63,7 @@ class SingularTriplets(PerSample):
         converged: Whether each triplet met the tolerance.
         exact: Whether all did, on the whole Jacobian. If not, the values are lower bounds.
         num_products: The number of products with the Jacobian or its transpose.
+        num_solves: The solver calls that it took. A solve with its derivatives counts once.
         status: A [`Status`][oracle_adv.Status] code: `NOT_CONVERGED` unless all converged.
         gradient: Which kind of derivative the products had.
     """
@@ -70,6 +74,7 @@ class SingularTriplets(PerSample):
     converged: Bool[Array, "batch k"]
     exact: Bool[Array, " batch"]
     num_products: Int[Array, " batch"]
+    num_solves: Int[Array, " batch"]
     status: Int[Array, " batch"]
     gradient: GradientKind = eqx.field(static=True)
 
@@ -80,6 +85,7 @@ def jacobian_error(
     oracle: AbstractOracle,
     xs: PyTree,
     *,
+    constraint: Constraints | None = None,
     input_scale: PyTree = None,
     output_scale: PyTree = None,
     directions: int = 256,
@@ -92,6 +98,8 @@ def jacobian_error(
         model: Any callable on one sample.
         oracle: The solver.
         xs: The inputs, with the batch on the leading axis.
+        constraint: If given, the entries that it pins are left out, and no solve leaves its
+            bounds. Its radius and its units play no part.
         input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
             zero leaves its entry out. By default every unit is one.
         output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
@@ -112,12 +120,14 @@ def jacobian_error(
         directions=directions,
     )
     xs = as_batch(xs, "xs")
-    fn = fn.prepared(xs, forward=False)
-    return map_samples(_jacobian_error, fn, xs, chunk_size=chunk_size, devices=devices)
+    fn, settings = fn.prepared(xs, forward=False).within(constraint, xs)
+    return map_samples(_jacobian_error, fn, xs, settings, chunk_size=chunk_size, devices=devices)
 
 
-def _jacobian_error(fn: Differentiated, x: PyTree[Array]) -> JacobianError:
-    jacobian = Jacobian(fn, x, forward=False)
+def _jacobian_error(
+    fn: Differentiated, x: PyTree[Array], settings: OwnSettings | None
+) -> JacobianError:
+    jacobian = Jacobian(fn, x, settings, forward=False)
     residual = trees.flatten(jacobian.value)
     error = norm(residual)
     # A unit vector is pulled back, so that a tiny or a huge error stays within the dtype's range.
@@ -130,6 +140,7 @@ def _jacobian_error(fn: Differentiated, x: PyTree[Array]) -> JacobianError:
         vector=trees.unflatten(error * slope, x),
         error=error,
         exact=(status == 0) & jacobian.complete,
+        num_solves=jacobian.num_solves(forward_products=0),
         status=status,
         gradient=fn.kind(forward=False),
     )
@@ -145,6 +156,7 @@ def singular_triplets(
     key: PRNGKeyArray,
     of: str = "error",
     method: AbstractSingularMethod | None = None,
+    constraint: Constraints | None = None,
     input_scale: PyTree = None,
     output_scale: PyTree = None,
     directions: int = 256,
@@ -164,6 +176,8 @@ def singular_triplets(
         of: Whose Jacobian to measure: `"error"` for the model minus the solver, which is the
             default, or `"model"` or `"solver"`.
         method: How to iterate. The default is `Lanczos()`; `PowerIteration()` is the paper's.
+        constraint: If given, the entries that it pins are left out, and no solve leaves its
+            bounds. Its radius and its units play no part.
         input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
             zero leaves its entry out. By default every unit is one.
         output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
@@ -189,17 +203,22 @@ def singular_triplets(
     )
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
-    fn = fn.prepared(xs, forward=True)
+    fn, settings = fn.prepared(xs, forward=True).within(constraint, xs)
     if chunk_size is None:  # Each sample takes k products at once.
         chunk_size = max(1, default_chunk_size(xs, fn) // k)
-    return map_samples(_triplets, (fn, method, k), xs, keys, chunk_size=chunk_size, devices=devices)
+    return map_samples(
+        _triplets, (fn, method, k), xs, settings, keys, chunk_size=chunk_size, devices=devices
+    )
 
 
 def _triplets(
-    shared: tuple[Differentiated, AbstractSingularMethod, int], x: PyTree[Array], key: PRNGKeyArray
+    shared: tuple[Differentiated, AbstractSingularMethod, int],
+    x: PyTree[Array],
+    settings: OwnSettings | None,
+    key: PRNGKeyArray,
 ) -> SingularTriplets:
     fn, method, k = shared
-    jacobian = Jacobian(fn, x)
+    jacobian = Jacobian(fn, x, settings)
     outputs, inputs = jacobian.shape
     if k > min(outputs, inputs):
         raise ValueError(f"`k={k}` is too many: the Jacobian is {outputs} by {inputs}.")
@@ -218,6 +237,7 @@ def _triplets(
         converged=converged,
         exact=(status == 0) & jacobian.complete,
         num_products=jacobian.num_products(2 * k * estimate.steps),
+        num_solves=jacobian.num_solves(k * estimate.steps),
         status=status,
         gradient=fn.kind(forward=True),
     )

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from ..attacks.gradients import GradientKind
+from ..constraints.product import Constraints
 from ..constraints.projections import steepest_direction
 from ..core import trees
 from ..core.arguments import check_count, check_exponent
@@ -23,7 +24,7 @@ from ..execution.devices import Devices
 from ..execution.loops import map_in_turn
 from ..execution.tracing import trace_scope
 from ..oracles.protocol import AbstractOracle
-from .jacobian import Differentiated, Inputs, Jacobian
+from .jacobian import Differentiated, Inputs, Jacobian, OwnSettings
 from .local import singular_triplets
 from .svd import Lanczos
 
@@ -44,6 +45,7 @@ class OperatorNorm(PerSample):
         converged: Whether the iteration settled.
         exact: Whether the value is the norm. If not, it is a lower bound.
         num_products: The number of products with J or J^T.
+        num_solves: The solver calls that it took. A solve with its derivatives counts once.
         status: A [`Status`][oracle_adv.Status] code.
         gradient: Which kind of derivative the products had.
     """
@@ -53,6 +55,7 @@ class OperatorNorm(PerSample):
     converged: Bool[Array, " batch"]
     exact: Bool[Array, " batch"]
     num_products: Int[Array, " batch"]
+    num_solves: Int[Array, " batch"]
     status: Int[Array, " batch"]
     gradient: GradientKind = eqx.field(static=True)
 
@@ -71,7 +74,7 @@ def spectral_norm(
         xs: The inputs, with the batch on the leading axis.
         key: One random key, or one for each sample.
         **options: The keywords of [`singular_triplets`][oracle_adv.singular_triplets], such as
-            `of="solver"` and `method`.
+            `of="solver"`, `method` and `constraint`.
     """
     triplets = singular_triplets(model, oracle, xs, 1, key=key, **options)
     return OperatorNorm(
@@ -80,6 +83,7 @@ def spectral_norm(
         converged=_first_rank(triplets.converged),
         exact=triplets.exact,
         num_products=triplets.num_products,
+        num_solves=triplets.num_solves,
         status=triplets.status,
         gradient=triplets.gradient,
     )
@@ -102,6 +106,7 @@ def operator_norm(
     key: PRNGKeyArray,
     of: str = "error",
     max_products: int = 1024,
+    constraint: Constraints | None = None,
     input_scale: PyTree = None,
     output_scale: PyTree = None,
     chunk_size: int | None = None,
@@ -124,6 +129,8 @@ def operator_norm(
             default, or `"model"` or `"solver"`.
         max_products: The most products with the Jacobian or its transpose for each sample. It
             must be at least 8.
+        constraint: If given, the entries that it pins are left out, and no solve leaves its
+            bounds. Its radius and its units play no part.
         input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
             zero leaves its entry out. By default every unit is one.
         output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
@@ -144,6 +151,7 @@ def operator_norm(
             key=key,
             of=of,
             method=Lanczos(max_steps=min(64, max_products // 2)),
+            constraint=constraint,
             input_scale=input_scale,
             output_scale=output_scale,
             directions=max_products,
@@ -160,8 +168,9 @@ def operator_norm(
     )
     xs = as_batch(xs, "xs")
     keys = sample_keys(key, batch_size(xs, "xs"))
-    shared = (fn.prepared(xs, forward=True), p, q, max_products)
-    return map_samples(_measure, shared, xs, keys, chunk_size=chunk_size, devices=devices)
+    fn, settings = fn.prepared(xs, forward=True).within(constraint, xs)
+    shared = (fn, p, q, max_products)
+    return map_samples(_measure, shared, xs, settings, keys, chunk_size=chunk_size, devices=devices)
 
 
 class _Maximum(NamedTuple):
@@ -170,14 +179,18 @@ class _Maximum(NamedTuple):
     values: Float[Array, " tried"]  # The norm is the largest of these.
     direction: Inputs  # It attains the largest.
     converged: Bool[Array, ""] | bool
-    products: Int[Array, ""] | int
+    forward_products: Int[Array, ""] | int
+    backward_products: Int[Array, ""] | int
 
 
 def _measure(
-    shared: tuple[Differentiated, float, float, int], x: PyTree[Array], key: PRNGKeyArray
+    shared: tuple[Differentiated, float, float, int],
+    x: PyTree[Array],
+    settings: OwnSettings | None,
+    key: PRNGKeyArray,
 ) -> OperatorNorm:
     fn, p, q, max_products = shared
-    jacobian = Jacobian(fn, x)
+    jacobian = Jacobian(fn, x, settings)
     outputs, inputs = jacobian.shape
     rows_suffice = (q == math.inf or outputs == 1) and outputs < max_products
     columns_suffice = (p == 1 or inputs == 1) and inputs <= max_products
@@ -200,8 +213,9 @@ def _measure(
         value=trees.nan_unless(ok, value),
         direction=trees.unflatten(direction, x),
         converged=ok & maximum.converged,
-        exact=ok & (jacobian.complete and (rows_suffice or columns_suffice)),
-        num_products=jacobian.num_products(maximum.products),
+        exact=ok & jacobian.complete & (rows_suffice or columns_suffice),
+        num_products=jacobian.num_products(maximum.forward_products + maximum.backward_products),
+        num_solves=jacobian.num_solves(maximum.forward_products),
         status=status,
         gradient=fn.kind(forward=forward),
     )
@@ -225,7 +239,9 @@ def _largest_row(jacobian: Jacobian, p: float) -> _Maximum:
     # Only the norms are kept, so that no matrix is formed. The largest row is then found again.
     values = map_in_turn(lambda index: norm(row(index), _dual(p)), jnp.arange(outputs))
     direction = steepest_direction(row(values.argmax()), p)
-    return _Maximum(values, direction, converged=True, products=outputs + 1)
+    return _Maximum(
+        values, direction, converged=True, forward_products=0, backward_products=outputs + 1
+    )
 
 
 def _largest_column(jacobian: Jacobian, q: float) -> _Maximum:
@@ -235,11 +251,17 @@ def _largest_column(jacobian: Jacobian, q: float) -> _Maximum:
     def unit_vector(index: Int[Array, ""]) -> Inputs:
         return jax.nn.one_hot(index, inputs, dtype=jacobian.dtype)
 
-    def column_norm(index: Int[Array, ""]) -> Float[Array, ""]:
-        return norm(jacobian.forward(unit_vector(index), jacobian.solved), q)
+    def column_norm(index: Int[Array, ""], active: Bool[Array, ""]) -> Float[Array, ""]:
+        return norm(jacobian.forward(unit_vector(index), active), q)
 
-    values = map_in_turn(column_norm, jnp.arange(inputs))
-    return _Maximum(values, unit_vector(values.argmax()), converged=True, products=inputs)
+    values = jacobian.for_each(column_norm, jnp.arange(inputs), jnp.ones(inputs, bool))
+    return _Maximum(
+        values,
+        unit_vector(values.argmax()),
+        converged=True,
+        forward_products=inputs,
+        backward_products=0,
+    )
 
 
 def _best_iteration(
@@ -254,7 +276,8 @@ def _best_iteration(
         values=ends.value,
         direction=ends.direction[best],
         converged=ends.converged[best],
-        products=2 * ends.steps.sum(),
+        forward_products=ends.steps.sum(),
+        backward_products=ends.steps.sum(),
     )
 
 

@@ -50,6 +50,10 @@ class AbstractSingularMethod(eqx.Module):
         rounding = 2 * jnp.finfo(values.dtype).eps * values[0]
         return jnp.abs(gaps) <= tolerance * values + rounding
 
+    def step_limit(self, k: int) -> int:
+        """The most steps that it takes for k triplets."""
+        return self.max_steps or 200
+
     @abc.abstractmethod
     def run(self, jacobian: Jacobian, k: int, key: PRNGKeyArray) -> Estimate:
         """The leading k triplets of one sample."""
@@ -79,11 +83,14 @@ class Lanczos(AbstractSingularMethod):
         max_steps: The most steps, of 2 k products each. The default is 16 + 48 / k.
     """
 
+    def step_limit(self, k: int) -> int:
+        return self.max_steps or 16 + 48 // k
+
     def run(self, jacobian: Jacobian, k: int, key: PRNGKeyArray) -> Estimate:
         outputs, inputs = jacobian.shape
         # After this many steps the bases span the whole space, and the result is exact.
         exhaustive_steps = min(math.ceil(inputs / k), math.ceil(outputs / k) + 1)
-        max_steps = min(self.max_steps or 16 + 48 // k, exhaustive_steps)
+        max_steps = min(self.step_limit(k), exhaustive_steps)
         size = max_steps * k
 
         def unfinished(state: _LanczosState) -> Bool[Array, ""]:
@@ -166,7 +173,7 @@ class PowerIteration(AbstractSingularMethod):
         outputs, inputs = jacobian.shape
 
         def unfinished(estimate: Estimate) -> Bool[Array, ""]:
-            return estimate.unfinished(self.max_steps or 200)
+            return estimate.unfinished(self.step_limit(k))
 
         def step(old: Estimate) -> Estimate:
             active = unfinished(old)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.arguments import check_positive, check_type
+from ..core.batches import batch_size, sample_size
 from ..core.frameworks import check_model, inference
 from ..core.norms import norm
 from ..core.status import Solution, Status, first_failure, require
@@ -19,12 +20,15 @@ from ..execution.chunks import explaining_scalar_samples
 from ..execution.devices import off_other_meshes
 from ..execution.snapshots import snapshot
 from ..execution.switches import only_if
+from ..execution.together import map_calls
 from . import tasks
-from .calls import Pullback, checked_jvp, checked_solve, checked_vjp, input_status
+from .calls import Pullback, checked_jvp, checked_solve, checked_vjp, entrywise, input_status
 from .derivatives import with_true_jvp
 from .jax_oracle import AbstractJaxOracle, finite_or_substitute
 from .labels import label_one
 from .protocol import AbstractOracle, prepare
+
+_NOISY = 2e-5  # From this relative noise on, a difference's step is a percent of the input or so.
 
 
 def residual(prediction: PyTree[Array], target: PyTree[Array], scale: PyTree = None) -> PyTree:
@@ -79,19 +83,53 @@ class Evaluation(eqx.Module):
         return norm(scaled(self.target, self.scale))
 
 
+class Differenced(NamedTuple):
+    """What finite differences need, to stand in for a missing VJP.
+
+    Attributes:
+        rises: `rises(nearby, active)` is the change of what was pulled back, from x to each of a
+            batch of nearby inputs. Paths that have a VJP count to first order. It solves nothing
+            unless `active`, and is NaN where a solve fails.
+        output_size: What a rise is uncertain by, for each unit of relative noise in the outputs.
+    """
+
+    rises: Callable[[PyTree[Array], Bool[Array, ""]], Float[Array, " count"]]
+    output_size: Float[Array, ""]
+
+
 class Gradient(eqx.Module):
     """A pullback through the error operator, as far as the model and the oracle can supply it.
 
     Attributes:
         known: The sum over the paths that have a VJP, shaped like x.
         model_responds: Whether the model's VJP is anything but zero. True if it has none.
-        unknown: `None` if every path has a VJP. Otherwise a function of a nearby input, zero at x,
-            whose gradient at x is the missing part. Finite differences can estimate that.
+        differenced: `None` if every path has a VJP.
     """
 
     known: Solution
     model_responds: Bool[Array, ""]
-    unknown: Callable[[PyTree[Array]], Float[Array, ""]] | None
+    differenced: Differenced | None
+
+
+class _Linearised(NamedTuple):
+    """An input or an output at x, and the cotangent that weighs a change in it."""
+
+    value: PyTree[Array]
+    cotangent: PyTree[Array]
+
+    def rises(self, nearby: PyTree[Array]) -> Float[Array, " count"]:
+        """The weighted change, for each of a batch of nearby values."""
+
+        def rise(there: PyTree[Array]) -> Float[Array, ""]:
+            change = trees.flatten(residual(there, self.value))
+            weights = trees.flatten(self.cotangent).astype(change.dtype)
+            return jnp.sum(jnp.where(change == 0, 0, weights * change))  # A pinned one may be NaN.
+
+        return jax.vmap(rise)(nearby)
+
+    @property
+    def weighted(self) -> PyTree[Array]:
+        return jax.tree.map(jnp.multiply, self.value, self.cotangent)
 
 
 class _Parts(NamedTuple):
@@ -191,12 +229,25 @@ class ErrorOperator(eqx.Module):
         parts = _Parts(model_input, model_input, prediction.value, target.value)
         return self._evaluation(parts, _joint_status(target, prediction))
 
+    def each(self, xs: PyTree[Array], wanted: Bool[Array, " count"]) -> Evaluation:
+        """Evaluates at several inputs of one sample. Those that are not `wanted` mean nothing."""
+        solutions = _solve_each(self.oracle, xs, wanted)
+        model_inputs, targets = jax.vmap(self.oracle.split)(xs, solutions.value)
+        predictions = _solve_each(self.model, model_inputs, wanted)
+        parts = _Parts(xs, model_inputs, predictions.value, targets)
+        return jax.vmap(self._evaluation)(parts, _joint_status(solutions, predictions))
+
     def vjp(
-        self, x: PyTree[Array], fn: Callable[[Evaluation], PyTree[Array]] = _RESIDUAL
+        self,
+        x: PyTree[Array],
+        fn: Callable[[Evaluation], PyTree[Array]] = _RESIDUAL,
+        *,
+        free: Bool[Array, " size"] | None = None,
     ) -> tuple[Evaluation, PyTree[Array], Callable[..., Gradient]]:
         """The evaluation at x, `fn` of it, and the pullback of `fn` to x. It solves once.
 
         The pullback takes a cotangent. With `wanted=False`, code outside JAX is not called for it.
+        It is zero for the entries of x that are not `free`, whatever the adjoints return there.
         """
         solution, through_oracle = _solve_with_pullback(self.oracle, x)
         (model_input, target), through_split = jax.vjp(self.oracle.split, x, solution.value)
@@ -211,21 +262,22 @@ class ErrorOperator(eqx.Module):
             d_model_input = trees.add(cotangents.model_input, from_model.value)
             from_split, d_solution = through_split((d_model_input, cotangents.target))
             from_oracle = only_if(wanted, through_oracle)(d_solution)
-            total = Solution(trees.add(cotangents.input, from_split, from_oracle.value))
-            known = total.checked(
+            total = trees.add(cotangents.input, from_split, from_oracle.value)
+            if free is not None:
+                total = trees.unflatten(jnp.where(free, trees.flatten(total), 0), total)
+            known = Solution(total).checked(
                 status, from_oracle.status, from_model.status, nonfinite=Status.GRADIENT_FAILED
             )
-
-            def unknown(nearby: PyTree[Array]) -> Float[Array, ""]:
-                weights, changes = self._changes_without_vjp(
-                    nearby,
-                    outputs=(solution.value, prediction.value),
-                    cotangents=(d_solution, cotangents.prediction),
+            responds = jnp.any(jnp.abs(trees.flatten(from_model.value)) > 0)
+            differenced = None
+            if not self.has_vjp:
+                differenced = self._differenced(
+                    x=_Linearised(x, known.value),
+                    solution=_Linearised(solution.value, d_solution),
+                    model_input=_Linearised(model_input, from_model.value),
+                    prediction=_Linearised(prediction.value, cotangents.prediction),
                 )
-                return jnp.sum(weights * changes).astype(trees.dtype_of(x))
-
-            responds = jnp.any(trees.flatten(from_model.value) != 0) | (not self.model.has_vjp)
-            return Gradient(known, responds, None if self.has_vjp else unknown)
+            return Gradient(known, responds | (not self.model.has_vjp), differenced)
 
         return self._evaluation(parts, status), value, pullback
 
@@ -269,24 +321,38 @@ class ErrorOperator(eqx.Module):
             status=status,
         )
 
-    def _changes_without_vjp(
-        self, nearby: PyTree[Array], *, outputs: tuple[PyTree, PyTree], cotangents: tuple
-    ) -> tuple[Float[Array, " size"], Float[Array, " size"]]:
-        """The cotangents of the outputs that have no VJP, and their changes at a nearby input.
+    def _differenced(
+        self,
+        *,
+        x: _Linearised,
+        solution: _Linearised,
+        model_input: _Linearised,
+        prediction: _Linearised,
+    ) -> Differenced:
+        """Adds the true changes of the outputs that have no VJP to what the VJPs predict.
 
-        `outputs` and `cotangents` each hold the oracle's and then the model's.
+        Noise calls for long steps, over which the solver curves. A good model curves alike, so
+        beside a noisy solver it is differenced too, and the two errors cancel.
         """
-        oracle = tasks.inputs_only(self.oracle) if self.oracle.has_vjp else self.oracle
-        solved = checked_solve(oracle, nearby).value
-        weights, changes = [], []
-        if not self.oracle.has_vjp:
-            weights.append(cotangents[0])
-            changes.append(residual(solved, outputs[0]))
-        if not self.model.has_vjp:
-            model_input, _ = oracle.split(nearby, solved)
-            weights.append(cotangents[1])
-            changes.append(residual(checked_solve(self.model, model_input).value, outputs[1]))
-        return trees.flatten(weights), trees.flatten(changes)
+        dtype = trees.dtype_of(x.value)
+        differences_oracle = not self.oracle.has_vjp
+        differences_model = not self.model.has_vjp or self.oracle.noise >= _NOISY
+        oracle = self.oracle if differences_oracle else tasks.inputs_only(self.oracle)
+
+        def rises(nearby: PyTree[Array], active: Bool[Array, ""]) -> Float[Array, " count"]:
+            wanted = jnp.broadcast_to(active, batch_size(nearby, "nearby"))
+            solved = _solve_each(oracle, nearby, wanted).value
+            terms = [x.rises(nearby)]
+            if differences_oracle:
+                terms.append(solution.rises(solved))
+            if differences_model:
+                model_inputs, _ = jax.vmap(oracle.split)(nearby, solved)
+                predictions = _solve_each(self.model, model_inputs, wanted).value
+                terms += [prediction.rises(predictions), -model_input.rises(model_inputs)]
+            return trees.add(*trees.cast(terms, dtype))
+
+        outputs = [solution] * differences_oracle + [prediction] * differences_model
+        return Differenced(rises, norm([output.weighted for output in outputs]).astype(dtype))
 
 
 def prepare_operator(
@@ -321,5 +387,15 @@ def _joint_status(solution: Solution, prediction: Solution) -> Int[Array, ""]:
 def _solve_with_pullback(oracle: AbstractOracle, x: PyTree[Array]) -> tuple[Solution, Pullback]:
     """Without a VJP the pullback is zero, which leaves that path to finite differences."""
     if oracle.has_vjp:
-        return checked_vjp(oracle, x)
+        solution, pullback = checked_vjp(oracle, x)
+        return solution, entrywise(pullback)
     return checked_solve(oracle, x), tasks.zero_pullback(x)
+
+
+def _solve_each(
+    oracle: AbstractOracle, xs: PyTree[Array], wanted: Bool[Array, " count"]
+) -> Solution:
+    def solve(x: PyTree[Array], is_wanted: Bool[Array, ""]) -> Solution:
+        return checked_solve(only_if(is_wanted, oracle), trees.nan_unless(is_wanted, x))
+
+    return map_calls(solve, xs, wanted, callee=oracle, entries=sample_size(xs))
