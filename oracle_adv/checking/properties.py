@@ -9,6 +9,7 @@ from ..core import trees
 from ..core.status import Status
 from ..oracles import tasks
 from ..oracles.derivatives import why_no_jvp, why_no_vjp
+from ..oracles.paid import solving_again
 from .directions import LONGEST_STEP
 from .measurements import TINY, Derivative, Measurements
 from .rows import InputRows
@@ -69,7 +70,8 @@ def check_determinism(measured: Measurements) -> Verdict:
     """The input gives the same output again, when it follows another input in a batch."""
     solver = measured.solver
     other_change = 1e-2 * measured.directions[0]
-    _, again = solver.solve(np.stack([other_change, np.zeros_like(other_change)]))
+    with solving_again(solver.oracle):  # A store would answer with the first output.
+        _, again = solver.solve(np.stack([other_change, np.zeros_like(other_change)]))
     gap = relative_gap(again, solver.flat_y)
     detail = f"A second solve differs by {gap:.1e}."
     if gap <= max(measured.tolerance / 4, 10 * solver.oracle.noise):

@@ -12,6 +12,7 @@ from ..execution.devices import Devices
 from ..execution.snapshots import values_only
 from ..execution.tracing import trace_scope
 from ..oracles.labels import Labelled, label_one
+from ..oracles.paid import solving_every_input
 from ..oracles.protocol import AbstractOracle, prepare
 from ..storage.pairs import write_rows
 
@@ -23,7 +24,7 @@ def label_on_host(oracle: AbstractOracle, xs: PyTree[np.ndarray], devices: Devic
     The result's `model_inputs` is `None` unless they differ in shape from `xs`.
     """
     xs = as_batch(xs, "xs")
-    with explaining_scalar_samples(xs), values_only(xs):
+    with explaining_scalar_samples(xs), values_only(xs), solving_every_input():
         oracle = prepare(oracle, xs)
     return map_samples(_label_for_file, oracle, xs, chunk_size=None, devices=devices, on_host=True)
 

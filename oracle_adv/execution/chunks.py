@@ -32,13 +32,14 @@ from .devices import (
 )
 from .jaxprs import summarise
 from .stages import compile_in_stages, compile_whole
-from .switches import host_switches, only_if
+from .switches import has_direct_host, host_switches, only_if
 from .tracing import cache_for, collector_paused, is_transforming, separate_arrays, trace_scope
 
 T = TypeVar("T")
 
 _CPU_ENTRIES = 2**13  # Input entries in a chunk whose working set stays in a CPU's cache.
 _ACCELERATOR_ENTRIES = 2**20  # Input entries in a chunk that fills an accelerator.
+_PARALLEL_HOST_ENTRIES = 2**18  # Input entries in a chunk that should hold the whole batch.
 _LARGE_BATCH = 256
 
 
@@ -61,7 +62,8 @@ def default_chunk_size(xs: PyTree[Array], shared: Any = None) -> int:
 
     On a CPU it is the same for most batch sizes, so that they share one compilation. It is small
     enough for a usual batch to reach several cores. Host code in `shared` takes its chunks in turn
-    anyway, so it gets larger ones, with a sample for each of its workers.
+    anyway, so it gets larger ones, with a sample for each of its workers. If it has several, it
+    gets the whole batch as far as memory allows, since they idle at the end of each chunk's step.
     """
     size, entries = batch_size(xs, "xs"), sample_size(xs)
     switches = host_switches(shared)
@@ -73,6 +75,9 @@ def default_chunk_size(xs: PyTree[Array], shared: Any = None) -> int:
         fits = 2 ** max(0, round(math.log2(_CPU_ENTRIES / entries)))
         usual = 16 if switches else 8
         chunk = min(fits, usual if size <= _LARGE_BATCH else _LARGE_BATCH)
+    if any(switch.takes_all for switch in switches):
+        whole_batch = 2 ** math.ceil(math.log2(size))  # Padding costs the solver nothing.
+        chunk = max(chunk, min(whole_batch, _PARALLEL_HOST_ENTRIES // entries))
     workers = max((switch.workers for switch in switches), default=1)
     return max(chunk, min(workers, size))
 
@@ -110,6 +115,8 @@ def map_samples(
     size, mesh = batch_size(xs, "xs"), as_mesh(devices)
     batch = _Rows(xs, rest, np.ones(size, bool) if real is None else real)
     is_traced = is_transforming((shared, batch))
+    if mesh is not None and not mesh.is_multi_process and not is_traced and has_direct_host(shared):
+        mesh = None  # Devices could reach the host only by callbacks, and only one at a time.
 
     share = math.ceil(size / count(mesh))
     if chunk_size is not None:
@@ -202,6 +209,7 @@ def _map_from_host(
     else:
         with collector_paused():
             traced = cache.trace(_run_host_chunk, fn, shared, _take_chunk(batch, rows[0]), mesh)
+            staged = staged or summarise(traced.jaxpr).has_host_call
             program = (compile_in_stages if staged else compile_whole)(traced.jaxpr, device)
         workers = count_side_by_side(summarise(traced.jaxpr), program.working_bytes)
         shared_arrays = place(separate_arrays(shared)[1], device)

@@ -28,7 +28,8 @@ _RULES = {
     "reduce": {"computation"},  # Its trace is another parameter.
 }
 _EQUINOX_ERRORS = inspect.getmodule(eqx.error_if)
-_CALLBACKS = {"pure_callback", "io_callback"}
+_HOST_CALL = "host_call"  # Our name for a `pure_callback` of a `HostCall`.
+_CALLBACKS = {"pure_callback", "io_callback", _HOST_CALL}
 _CALLS_OUT = _CALLBACKS | {"debug_callback", "debug_print", "ffi_call"}
 _FACTORISATIONS = {
     "cholesky",
@@ -45,6 +46,10 @@ _FACTORISATIONS = {
     "tridiagonal",
     "tridiagonal_solve",
 }
+
+
+class HostCall:
+    """Marks the function of a `pure_callback` that `stages.py` may call itself, on NumPy arrays."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +75,11 @@ class Summary:
     def calls_back(self) -> bool:
         """Whether it has Python compute some of its values."""
         return not self.operations.isdisjoint(_CALLBACKS)
+
+    @property
+    def has_host_call(self) -> bool:
+        """Whether one of its callbacks is a `HostCall`."""
+        return _HOST_CALL in self.operations
 
     @property
     def calls_host(self) -> bool:
@@ -158,8 +168,10 @@ class _Summariser:
         name, parameters = equation.primitive.name, equation.params
         if _raises_for_equinox(equation):
             name, parameters = "error", {}
+        elif is_host_call(equation):
+            name = _HOST_CALL
         elif name == "linear_solve":
-            parameters = {"jaxpr": _expand(equation)}
+            parameters = {"jaxpr": expand(equation)}
         if name in _FACTORISATIONS and np.prod(equation.invars[0].aval.shape[:-2]) > 1:  # pyright: ignore
             self.factorises_batch = True
         self.operations.add(name)
@@ -180,6 +192,23 @@ class _Summariser:
         return value
 
 
+def is_host_call(equation: JaxprEqn) -> bool:
+    """Whether this is the `pure_callback` of a `HostCall`."""
+    is_callback = equation.primitive.name == "pure_callback"
+    return is_callback and isinstance(equation.params["callback"].callback_func, HostCall)
+
+
+def holds_host_call(equation: JaxprEqn) -> bool:
+    """Whether there is a `HostCall` in one of the jaxprs inside this equation."""
+
+    def holds(value: Any) -> bool:
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            return summarise(value).has_host_call
+        return isinstance(value, tuple | list) and any(map(holds, value))
+
+    return any(map(holds, equation.params.values()))
+
+
 def _raises_for_equinox(equation: JaxprEqn) -> bool:
     """Whether this is the callback of `equinox.error_if`, which Diffrax and Lineax use throughout.
 
@@ -191,8 +220,8 @@ def _raises_for_equinox(equation: JaxprEqn) -> bool:
     return inspect.getmodule(equation.params["callback"].callback_func) is _EQUINOX_ERRORS
 
 
-def _expand(equation: JaxprEqn) -> ClosedJaxpr:
-    """The operations inside a Lineax solve, whose own parameters are opaque Python objects."""
+def expand(equation: JaxprEqn) -> ClosedJaxpr:
+    """The operations inside one that JAX evaluates in Python, such as a Lineax solve."""
     implementation = functools.partial(equation.primitive.impl, **equation.params)
     return jax.make_jaxpr(implementation)(*map(like_variable, equation.invars))
 

@@ -10,9 +10,14 @@ Each stage is compiled on its own and cached by its contents, and the host calls
 `lax.while_loop` around such a call becomes a Python loop. Every program that solves a chunk of the
 same shape then finds the solver already compiled.
 
-This is only an optimisation. A marked call inside any other construct, such as `lax.cond` or
-`lax.scan`, stays where it is and is compiled with its stage. The steps of an attack are left so on
-purpose: a stage allocates its buffers anew in every call, which makes long loops 15% to 25% slower.
+For a solver in JAX this is only an optimisation. A marked call inside any other construct, such as
+`lax.cond` or `lax.scan`, stays where it is and is compiled with its stage. The steps of an attack
+are left so on purpose: a stage allocates its buffers anew in every call, which makes long loops 15%
+to 25% slower.
+
+A `HostCall` is a stage too, and the trace is unfolded as far as it takes to reach one. It then runs
+in the caller's thread and not as a callback in XLA's, where it would miss Ctrl-C and JAX's context
+managers, and could wait for good on a copy that has no thread left to run on.
 """
 
 import contextlib
@@ -30,8 +35,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jaxtyping import Array
 
 from .devices import only_on
-from .jaxprs import Source, like_variable, summarise, with_variables
-from .tracing import SEPARATE
+from .jaxprs import Source, holds_host_call, is_host_call, like_variable, summarise, with_variables
+from .unfolding import UNFOLDINGS, unfold
+
+# The name of the calls that may be compiled as programs of their own.
+SEPARATE = "separate_program"
 
 # A cut costs a fraction of a millisecond in every call, so small calls stay where they are.
 _LARGE_SOLVER = 800  # Operations in a solver with a loop, which takes seconds to compile.
@@ -130,6 +138,32 @@ def _select_samples(flags: Array, new: Array, old: Array) -> Array:
     return jnp.where(jnp.expand_dims(flags, range(flags.ndim, new.ndim)), new, old)
 
 
+class _HostBranches:
+    """A `lax.cond` whose branch Python picks."""
+
+    def __init__(self, equation: JaxprEqn, device: Any):
+        self._branches = [compile_in_stages(b, device) for b in equation.params["branches"]]
+
+    def __call__(self, index: Array, *arrays: Array) -> Sequence[Array]:
+        return self._branches[int(index)](*arrays)
+
+    @property
+    def working_bytes(self) -> int:
+        return max(branch.working_bytes for branch in self._branches)
+
+
+class _OnHost:
+    """A `HostCall`, which Python makes itself."""
+
+    working_bytes = 0
+
+    def __init__(self, equation: JaxprEqn):
+        self._callback = equation.params["callback"]
+
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        return self._callback(*map(np.asarray, arrays))
+
+
 class _Stage(NamedTuple):
     """A program, and the variables of the whole trace that it reads and writes."""
 
@@ -168,7 +202,7 @@ class _Sequence:
         return sum(stage.program.working_bytes for stage in self._stages)
 
 
-Program = _Compiled | _HostLoop | _Sequence
+Program = _Compiled | _HostLoop | _HostBranches | _OnHost | _Sequence
 
 
 def compile_in_stages(jaxpr: ClosedJaxpr, device: Any) -> Program:
@@ -211,8 +245,16 @@ def _is_separate_call(equation: JaxprEqn) -> bool:
     return "while" in summary.operations and summary.size >= _LARGE_SOLVER
 
 
+def _leads_to_host(equation: JaxprEqn) -> bool:
+    """Whether a `HostCall` lies inside this equation, and Python can take its place."""
+    name = equation.primitive.name
+    return (name in UNFOLDINGS or name in ("while", "cond")) and holds_host_call(equation)
+
+
 def _is_boundary(equation: JaxprEqn) -> bool:
     """Whether this equation is a stage by itself: a separate call, or a loop around one."""
+    if is_host_call(equation) or _leads_to_host(equation):
+        return True
     if equation.primitive.name == "while":
         return any(map(_is_boundary, equation.params["body_jaxpr"].jaxpr.eqns))
     return _is_separate_call(equation)
@@ -224,7 +266,14 @@ def _make_stages(closed: ClosedJaxpr, device: Any) -> list[_Stage]:
     stages = []
     for equations, inputs, outputs in reversed(list(_runs_from_the_end(jaxpr))):
         first = equations[0]
-        if _is_separate_call(first):
+        if is_host_call(first):
+            stages.append(_Stage(_OnHost(first), first.invars, first.outvars))
+        elif first.primitive.name in UNFOLDINGS and _leads_to_host(first):
+            program = compile_in_stages(unfold(first, outputs), device)
+            stages.append(_Stage(program, first.invars, outputs))
+        elif first.primitive.name == "cond" and _leads_to_host(first):
+            stages.append(_Stage(_HostBranches(first, device), first.invars, first.outvars))
+        elif _is_separate_call(first):
             program = compile_whole(first.params["jaxpr"], device)
             stages.append(_Stage(program, first.invars, first.outvars))
         elif _is_boundary(first):

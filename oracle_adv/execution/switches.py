@@ -11,6 +11,8 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
+from ..core import trees
+
 T = TypeVar("T")
 
 
@@ -20,10 +22,14 @@ class HostSwitch(eqx.Module):
     Attributes:
         on: Whether this sample's result is wanted. `None` means that it always is.
         workers: How many samples the host code can work on at once.
+        is_direct: Whether it is reached through a `HostCall`, and not by a user's own callback.
+        takes_all: Whether it is best given all samples together, so that no worker stands idle.
     """
 
     on: Bool[Array, ""] | None = None
     workers: int = eqx.field(default=1, static=True)
+    is_direct: bool = eqx.field(default=False, static=True)
+    takes_all: bool = eqx.field(default=False, static=True)
 
 
 def only_if(wanted: Bool[ArrayLike, ""], tree: T) -> T:
@@ -35,7 +41,7 @@ def only_if(wanted: Bool[ArrayLike, ""], tree: T) -> T:
     def restrict(node: Any) -> Any:
         if not _is_switch(node):
             return node
-        return HostSwitch(wanted if node.on is None else node.on & wanted, node.workers)  # pyright: ignore
+        return trees.replace(node, on=wanted if node.on is None else node.on & wanted)
 
     return jax.tree.map(restrict, tree, is_leaf=_is_switch)
 
@@ -43,6 +49,11 @@ def only_if(wanted: Bool[ArrayLike, ""], tree: T) -> T:
 def host_switches(tree: PyTree) -> list[HostSwitch]:
     """All the switches in a tree. There are none if it runs wholly in JAX."""
     return list(filter(_is_switch, jax.tree.leaves(tree, is_leaf=_is_switch)))
+
+
+def has_direct_host(tree: PyTree) -> bool:
+    """Whether a tree holds an `ExternalOracle` or a `TorchModel`."""
+    return any(switch.is_direct for switch in host_switches(tree))
 
 
 def _is_switch(node: Any) -> bool:

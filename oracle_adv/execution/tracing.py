@@ -18,21 +18,23 @@ import dataclasses
 import functools
 import gc
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from ..core import trees
+from .cores import is_debugging
+from .devices import home_device, place, unplaced
 from .jaxprs import Source
+from .stages import SEPARATE, compile_in_stages
+from .switches import host_switches
 
 T = TypeVar("T")
-
-# The name of the calls that `stages.py` may compile as programs of their own.
-SEPARATE = "separate_program"
 
 # Packages whose modules compute from their fields alone. Functions in those fields are still seen.
 _OWN_PACKAGES = ("oracle_adv.", "equinox.nn.", "diffrax.", "lineax.", "optimistix.")
@@ -95,12 +97,13 @@ class TraceCache:
         """
         jitted = self._separate if separate else self._inline
         static, arrays = separate_arrays((fn, args))
-        if self is _PERMANENT or jax.config.jax_disable_jit or is_transforming(arrays):  # pyright: ignore
+        is_plain = self is _PERMANENT and not host_switches(args)
+        if is_plain or jax.config.jax_disable_jit or is_transforming(arrays):  # pyright: ignore
             static, arrays = jitted(static, arrays)
         else:
             # JAX would keep the compiled code in this cache, and so lose it with the scope.
             traced = jitted.trace(static, arrays)
-            static, arrays = traced.out_tree.unflatten(_jit(Source.of(traced.jaxpr))(*arrays))
+            static, arrays = traced.out_tree.unflatten(_run(Source.of(traced.jaxpr), arrays))
         return static.fill(arrays)
 
     def trace(self, fn: Callable, *args: Any) -> jax.stages.Traced:
@@ -112,6 +115,16 @@ def is_transforming(tree: PyTree) -> bool:
     """Whether work on these arrays is traced by a transformation, such as `jit` or `vmap`."""
     # Under `jit` even an operation on a constant is traced, whatever the arguments are.
     return trees.is_traced((tree, jax.device_put(False)))
+
+
+def _run(source: Source, arrays: list[Array]) -> Sequence[Array]:
+    """Evaluates a trace: as one program, or in stages if that lets Python make its host calls."""
+    spans_devices = "shard_map" in source.summary.operations
+    if not source.summary.has_host_call or is_debugging() or spans_devices:
+        return _jit(source)(*arrays)
+    device = home_device(arrays)
+    results = compile_in_stages(source.jaxpr, device)(*place(arrays, device))
+    return unplaced([jnp.asarray(result) for result in results])
 
 
 @functools.lru_cache(maxsize=64)

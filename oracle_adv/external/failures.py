@@ -2,12 +2,7 @@
 
 import collections
 import hashlib
-import inspect
 import logging
-import subprocess
-import traceback
-from concurrent.futures import Future
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,7 +14,6 @@ from ..core.batches import as_rows, batch_size
 _LOG = logging.getLogger("oracle_adv")
 _MOST_LOGGED = 5  # Failures that are logged for each batch that a driver is given.
 _MOST_KEPT = 1024
-_PROGRAM_ERRORS = (subprocess.CalledProcessError, subprocess.TimeoutExpired)
 
 
 class FailureLog:
@@ -40,10 +34,12 @@ class FailureLog:
         self._batch, self._logged = xs, 0
         self._digests = set(map(input_digest, zip(*jax.tree.leaves(xs), strict=True)))
 
-    def report(self, function_name: str, x: PyTree, error: Exception) -> None:
+    def report(self, function_name: str, x: PyTree, cause: str, *, is_quiet: bool) -> None:
         """Keeps an error, and logs the first few of a batch."""
-        message = f"`{function_name}` failed with {describe_error(error)}"
+        message = f"`{function_name}` failed with {cause}"
         self._errors.append((input_digest(x), message))
+        if is_quiet:
+            return
         self._logged += 1
         if self._logged <= _MOST_LOGGED:
             ending = " Further failures are not logged." if self._logged == _MOST_LOGGED else ""
@@ -71,18 +67,3 @@ def input_digest(x: PyTree) -> bytes:
     """A hash of an input's bytes."""
     leaves = jax.tree.leaves(x)
     return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
-
-
-def describe_error(error: Exception) -> str:
-    """An exception with the user's line that raised it, and what their program printed."""
-    printed = error.stderr if isinstance(error, _PROGRAM_ERRORS) else None
-    if isinstance(printed, bytes):
-        printed = printed.decode(errors="replace")
-
-    def is_users(frame: traceback.FrameSummary) -> bool:
-        is_ours = Path(frame.filename).parent == Path(__file__).parent
-        return not is_ours and frame.filename != inspect.getfile(Future)
-
-    frames = list(filter(is_users, traceback.extract_tb(error.__traceback__)))
-    where = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{where} {(printed or '')[-500:]}".strip()

@@ -1,11 +1,9 @@
-"""Running a user's NumPy functions for JAX: in batches, in parallel, and with failures kept."""
+"""Answering JAX's requests with a user's NumPy functions: in batches, and with failures kept."""
 
-import dataclasses
+import collections
 import enum
+import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,23 +12,21 @@ from jaxtyping import Bool, Int, PyTree
 from ..core import trees
 from ..core.batches import finite_rows
 from ..core.status import Status
-from .failures import FailureLog, describe_error, input_digest
+from ..oracles.ledger import Outcome
+from ..oracles.memory import REFUSED, Deliver, Lost, Sample, SolveMemory
+from ..storage.solves import Failed, Solved
+from .ahead import SolvedAhead
+from .calls import Caller, Review
+from .failures import FailureLog, input_digest
+from .outputs import NONFINITE, OutputMask, review, stack_outputs
+from .states import RecentStates, Saved, States
+from .workers import Functions
 
 Batch = PyTree[np.ndarray]
-Rows = Int[np.ndarray, " rows"]
 Mask = Bool[np.ndarray, " batch"]
 Statuses = Int[np.ndarray, " batch"]
 
 _MOST_TRIED = 8  # Samples that are tried in order to learn the shape of the output.
-
-
-class Functions(NamedTuple):
-    """A user's solver. `record` is `forward` with a state, which the derivatives take last."""
-
-    forward: Callable
-    record: Callable | None
-    vjp: Callable | None
-    jvp: Callable | None
 
 
 class Request(enum.Enum):
@@ -42,61 +38,34 @@ class Request(enum.Enum):
     JVP = "jvp"
 
 
-class _Solved(NamedTuple):
-    output: Batch
-    state: Any
-
-
-@dataclasses.dataclass
-class _Recording:
-    """The states of one batch by the digests of their inputs, and whether any has been used."""
-
-    states: dict[bytes, Any] = dataclasses.field(default_factory=dict)
-    is_used: bool = False
-
-
-class _Recordings:
-    """The states of the latest batches. They may be large, so each device keeps only one batch."""
-
-    def __init__(self):
-        self._batches: list[_Recording] = []
-
-    def start(self) -> _Recording:
-        """Makes room for a new batch, at the cost of one that was differentiated if possible."""
-        if len(self._batches) >= jax.local_device_count():
-            used = [index for index, batch in enumerate(self._batches) if batch.is_used]
-            del self._batches[used[0] if used else 0]
-        self._batches.append(_Recording())
-        return self._batches[-1]
-
-    def find(self, key: bytes) -> _Recording | None:
-        """The latest batch that has the state of this input."""
-        return next((batch for batch in reversed(self._batches) if key in batch.states), None)
-
-
 class Host:
-    """The mutable side of an `ExternalOracle`, which works on NumPy batches."""
+    """The mutable side of an `ExternalOracle`, which works on NumPy batches.
 
-    def __init__(
-        self,
-        functions: Functions,
-        *,
-        batched: bool,
-        dtype: np.dtype | None,
-        timeout: float | None,
-        workers: int,
-    ):
-        self.functions = functions
-        self.batched = batched
-        self.dtype = dtype
-        self.timeout = timeout
-        self.workers = workers
+    Attributes:
+        caller: Calls the user's functions.
+        memory: What remembers the solves. It is `None` for a model, whose calls are not paid for.
+        failures: The latest errors.
+        states: The latest states, for derivatives that take one.
+    """
+
+    def __init__(self, caller: Caller, memory: SolveMemory | None):
+        self.caller = caller
+        self.memory = memory
         self.failures = FailureLog()
+        self.states = RecentStates()
         self._lock = threading.RLock()  # XLA may make two calls at once.
         self._outputs: dict[str, PyTree] = {}  # One output for each shape of input.
-        self._solved_ahead: dict[bytes, _Solved] = {}  # By `find_output`.
-        self._batches_since = 0  # That solve serves only the next batch of each device.
-        self._recordings = _Recordings()
+        self._ahead = SolvedAhead()
+
+    @property
+    def functions(self) -> Functions:
+        return self.caller.workers.functions
+
+    @property
+    def keeps_states(self) -> bool:
+        """Whether there are derivatives that take the state of their solve."""
+        _, record, vjp, jvp = self.functions
+        return record is not None and (vjp is not None or jvp is not None)
 
     def known_output(self, x: PyTree) -> PyTree | None:
         """Arrays that are shaped like the output for x, if one has been seen."""
@@ -106,183 +75,194 @@ class Host:
         """Remembers the shape of the output for inputs shaped like x."""
         self._outputs[str(trees.shapes(x))] = output
 
-    def find_output(self, xs: Batch) -> None:
-        """Learns the shape of the output, by solving the first sample that works."""
+    def find_output(self, xs: Batch, mask: OutputMask | None, width: int) -> None:
+        """Learns the shape of the output by solving `width` samples, and more if all those fail."""
         if self.known_output(trees.take(xs, 0)) is not None:
             return
-        errors = {}
-        for row in np.flatnonzero(finite_rows(xs))[:_MOST_TRIED]:
-            x = trees.take(xs, [row])
-            try:
-                solved = self._solve(x, record=True)
-            except Exception as error:
-                errors[row] = error
-                continue
-            self._solved_ahead = {input_digest(x): solved}
-            self._batches_since = 0
-            self.note_output(trees.take(x, 0), trees.take(solved.output, 0))
-            return
-        if errors:
-            row = min(errors)
-            raise RuntimeError(
-                f"The solver failed on all {len(errors)} samples that were tried, so the shape of "
-                f"its output is unknown. On sample {row} it raised {describe_error(errors[row])}"
-            ) from errors[row]
+        rows = np.flatnonzero(finite_rows(xs))[: max(width, _MOST_TRIED)]
+        returned = []  # An output that is not finite has a shape too.
+
+        def check(output: PyTree) -> Outcome:
+            returned.append(output)
+            return review(output, None, mask)
+
+        with self._lock:
+            ahead, tried = SolvedAhead(is_repeat=self._is_repeating), 0
+            while not returned and tried < len(rows):
+                inputs = _samples(xs, rows[tried : tried + width])
+                found = self._outcomes_of(
+                    inputs, check, ahead.states if self.keeps_states else None
+                )
+                ahead.outcomes.update(zip(map(input_digest, inputs), found, strict=True))
+                tried += len(inputs)
+            if returned:
+                valid = [y.output for y in ahead.outcomes.values() if isinstance(y, Solved)]
+                self.note_output(trees.take(xs, 0), (valid or returned)[0])
+                self._ahead = ahead
+            elif tried:
+                error = RuntimeError(
+                    f"The solver failed on all {tried} samples that were tried, so the shape of "
+                    f"its output is unknown. On sample {rows[0]}, "
+                    f"{self.failures.last_error(trees.take(xs, rows[0]))}"
+                )
+                error.add_note(self.caller.last_traceback)
+                raise error
 
     def answer(
-        self, request: Request, wanted: Mask, xs: Batch, *more: Batch, like: PyTree
+        self,
+        request: Request,
+        wanted: Mask,
+        xs: Batch,
+        *more: Batch,
+        like: PyTree,
+        mask: OutputMask | None,
     ) -> tuple[Batch, Statuses]:
         """The results for a batch, each shaped like `like`, and their statuses.
 
         Rows that are not wanted, or not finite, never reach the user's functions. For a derivative,
         `more` is the mask of the rows whose solve succeeded, and then the vectors.
         """
+        is_derivative = request in (Request.VJP, Request.JVP)
+        check = functools.partial(review, like=like, mask=None if request is Request.VJP else mask)
         with self._lock:
-            if request in (Request.VJP, Request.JVP):
-                return self._differentiate(request, wanted, xs, *more, like=like)
-            return self._solve_batch(wanted, xs, like, record=request is Request.RECORD)
+            if is_derivative:
+                solved, vectors = more
+                rows = np.flatnonzero(wanted & solved & finite_rows(vectors))
+                inputs, vectors = _samples(xs, rows), _samples(vectors, rows)
+                outcomes = self._differentiate(request.value, inputs, vectors, check, mask)
+            else:
+                rows = np.flatnonzero(wanted & finite_rows(xs))
+                record = request is Request.RECORD and self.keeps_states
+                outcomes = self._solve(_samples(xs, rows), check, record=record)
 
-    def _solve_batch(
-        self, wanted: Mask, xs: Batch, like: PyTree, *, record: bool
-    ) -> tuple[Batch, Statuses]:
-        keeps_states = record and self.functions.record is not None
-        recording = self._recordings.start() if keeps_states else _Recording()
+        outputs = {}
+        status = np.full(len(wanted), Status.INVALID_INPUT, np.int32)
+        for row, outcome in zip(rows.tolist(), outcomes, strict=True):
+            if isinstance(outcome, Solved):
+                outputs[row], status[row] = outcome.output, Status.OK
+            else:
+                status[row] = Status.NONFINITE if outcome == NONFINITE else Status.FAILED
+        if is_derivative:
+            status[status != Status.OK] = Status.GRADIENT_FAILED
+        return stack_outputs(outputs, len(wanted), like), status
 
-        def job(rows: Rows) -> Batch:
-            x = trees.take(xs, rows)
-            key = input_digest(x) if keeps_states or self._solved_ahead else b""
-            solved = self._solved_ahead.pop(key, None) or self._solve(x, record=record)
-            if keeps_states:
-                recording.states[key] = solved.state
-            return solved.output
+    @property
+    def _is_repeating(self) -> bool:
+        return self.memory is not None and self.memory.repeats
 
-        results = self._run_rows("forward", job, xs, wanted & finite_rows(xs), like)
-        self._batches_since += 1
-        if self._batches_since >= jax.local_device_count():
-            self._solved_ahead = {}
-        return results
+    def _solve(self, inputs: list[Sample], check: Review, *, record: bool) -> list[Outcome]:
+        states = self.states.start_batch() if record else None
+        outcomes = self._ahead.take(inputs, states, is_repeat=self._is_repeating)
+        for index, outcome in outcomes.items():
+            if isinstance(outcome, Solved):  # The shape that it must have was not known then.
+                outcomes[index] = check(outcome.output)
+                self._report("forward", inputs[index], outcomes[index])
+        rest = [index for index in range(len(inputs)) if index not in outcomes]
+        found = self._outcomes_of([inputs[index] for index in rest], check, states)
+        outcomes.update(zip(rest, found, strict=True))
+        return [outcomes[index] for index in range(len(inputs))]
+
+    def _outcomes_of(
+        self, inputs: list[Sample], check: Review, states: States | None
+    ) -> list[Outcome]:
+        """Recalls or solves each input. Given `states`, it puts the state of each solve there."""
+        solved_now: dict[int, Outcome] = {}
+
+        def solve(indices: list[int], keep: Deliver) -> None:
+            def deliver(finished: dict[int, Outcome]) -> None:
+                keep(finished)
+                solved_now.update(finished)
+                for index, outcome in finished.items():
+                    self._report("forward", inputs[index], outcome)
+
+            name = "forward" if states is None else "record"
+            arguments = {index: (inputs[index],) for index in indices}
+            max_calls = None if self.memory is None else self.memory.calls_left
+            tried_twice = self.caller.call(
+                name, arguments, check, deliver, states=states, max_calls=max_calls
+            )
+            if tried_twice and self.memory is not None:
+                self.memory.count(tried_twice)
+
+        if self.memory is None:
+            solve(list(range(len(inputs))), keep=lambda finished: None)
+            return [solved_now[index] for index in range(len(inputs))]
+
+        needs_states = states is not None
+        outcomes = self.memory.outcomes_of(inputs, solve, review=check, needs_states=needs_states)
+        for index, outcome in enumerate(outcomes):
+            if index not in solved_now:
+                self._report("forward", inputs[index], outcome)
+        return outcomes
 
     def _differentiate(
         self,
-        request: Request,
-        wanted: Mask,
-        xs: Batch,
-        solved: Mask,
-        vectors: Batch,
-        *,
-        like: PyTree,
-    ) -> tuple[Batch, Statuses]:
-        derivative: Any = self.functions.vjp if request is Request.VJP else self.functions.jvp
-        valid = wanted & solved & finite_rows(vectors)
-        vectors = jax.tree.map(np.nan_to_num, vectors)
-        solved_again = {}
+        name: str,
+        inputs: list[Sample],
+        vectors: list[Sample],
+        check: Review,
+        mask: OutputMask | None,
+    ) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
 
-        def state_of(x: Batch) -> Any:
-            key = input_digest(x)
-            recording = self._recordings.find(key)
-            if recording is None:
-                solved_again[key] = self._solve(x, record=True).state
-                return solved_again[key]
-            recording.is_used = True
-            return recording.states[key]
+        def deliver(finished: dict[int, Outcome]) -> None:
+            outcomes.update(finished)
+            for index, outcome in finished.items():
+                self._report(name, inputs[index], outcome)
 
-        def job(rows: Rows) -> Batch:
-            x = trees.take(xs, rows)
-            arguments = list(self._outward((x, trees.take(vectors, rows))))
-            if self.functions.record is not None:
-                arguments.append(state_of(x))
-            return self._inward(self._timed(derivative, *arguments))
-
-        # A batched state fits only the rows that were solved together, so they stay together.
-        stay_together = self.batched and self.functions.record is not None and valid.any()
-        rows = solved if stay_together else valid
-        values, status = self._run_rows(request.value, job, xs, rows, like)
-        if solved_again:
-            self._recordings.start().states.update(solved_again)
-        succeeded = valid & (status == Status.OK)
-        return values, np.where(succeeded, Status.OK, Status.GRADIENT_FAILED).astype(np.int32)
-
-    def _run_rows(
-        self, name: str, job: Callable[[Rows], Batch], xs: Batch, active: Mask, like: PyTree
-    ) -> tuple[Batch, Statuses]:
-        """Runs a job on the active rows, in groups. An error fails only the rows that cause it."""
-        values = jax.tree.map(lambda y: np.full((len(active), *y.shape), np.nan, y.dtype), like)
-        status = np.where(active, Status.FAILED, Status.INVALID_INPUT).astype(np.int32)
-
-        def run(rows: Rows) -> None:
-            try:
-                result = job(rows)
-                self._check_shapes(result, len(rows), like)
-            except Exception as error:
-                if len(rows) == 1:
-                    self.failures.report(name, trees.take(xs, rows[0]), error)
-                    return
-                for single in rows[:, None]:  # Find the samples that are to blame.
-                    run(single)
-            else:
-                trees.put(values, rows, result)
-                status[rows] = Status.OK
-
-        rows = np.flatnonzero(active)
-        count = min(self.workers, len(rows)) if self.batched else len(rows)
-        groups = np.array_split(rows, count) if count else []
-        if self.workers == 1:
-            for group in groups:
-                run(group)
+        if self.keeps_states:
+            saved = self._states_of(inputs, mask)
+            for index in self.caller.call_with_states(name, saved, vectors, check, deliver):
+                for (alone,) in self._record_again([inputs[index]], mask).values():
+                    self.caller.call_with_states(name, {index: alone}, vectors, check, deliver)
         else:
-            with ThreadPoolExecutor(self.workers) as pool:
-                list(pool.map(run, groups))
-        return values, status
+            arguments = dict(enumerate(zip(inputs, vectors, strict=True)))
+            self.caller.call(name, arguments, check, deliver)
+        no_state = Lost("the loss of its state.")
+        return [outcomes.get(index, no_state) for index in range(len(inputs))]
 
-    def _check_shapes(self, result: Batch, count: int, like: PyTree) -> None:
-        found, expected = trees.shapes(result), jax.tree.map(lambda y: (count, *y.shape), like)
-        if found == expected:
+    def _states_of(self, inputs: list[Sample], mask: OutputMask | None) -> dict[int, Saved]:
+        """The state of each input, by index. Those that are no longer there are solved again."""
+        digests = list(map(input_digest, inputs))
+        counts = collections.Counter(digests)
+        states = {digest: self.states.use(digest) for digest in counts}
+        # Many vectors at one input would share its state, and so take a call each. A batched model
+        # is quicker if it is run again on copies of that input.
+        wants_copies = self.memory is None and self.caller.batched
+        missing = [
+            x
+            for x, digest in zip(inputs, digests, strict=True)
+            if len(states[digest]) < (counts[digest] if wants_copies else 1)
+        ]
+        if missing:
+            if not wants_copies:
+                missing = list({input_digest(x): x for x in missing}.values())
+            states |= self._record_again(missing, mask)
+            self.states.start_batch().update(states)
+
+        saved = {}
+        for index, digest in enumerate(digests):
+            counts[digest] -= 1
+            if states[digest]:
+                saved[index] = states[digest][counts[digest] % len(states[digest])]
+        return saved
+
+    def _record_again(self, inputs: list[Sample], mask: OutputMask | None) -> States:
+        states: States = {}
+        self._outcomes_of(inputs, functools.partial(review, like=None, mask=mask), states)
+        return states
+
+    def _report(self, name: str, x: Sample, outcome: Outcome) -> None:
+        """Logs a failure. NaN has a status of its own, and a driver reports its own limit."""
+        if not isinstance(outcome, Failed):
             return
-        if not self.batched:  # The user's function knows nothing of a batch axis.
-            found, expected = trees.shapes(trees.take(result, 0)), trees.shapes(like)
-        raise ValueError(f"The result has shape {found}, but must have {expected}.")
+        cause = outcome.cause
+        has_own_store = self.memory is not None and self.memory.store_path is not None
+        if name == "forward" and has_own_store and not isinstance(outcome, Lost):
+            cause += " The store keeps this failure until you pass `retry_failures=True`."
+        self.failures.report(name, x, cause, is_quiet=outcome in (NONFINITE, REFUSED))
 
-    def _solve(self, x: Batch, *, record: bool) -> _Solved:
-        if record and self.functions.record is not None:
-            output, state = self._timed(self.functions.record, self._outward(x))
-        else:
-            output, state = self._timed(self.functions.forward, self._outward(x)), None
-        return _Solved(self._inward(output), state)
 
-    def _outward(self, batch: Batch) -> PyTree:
-        """The user's own copy, which they may overwrite."""
-        return jax.tree.map(lambda a: np.array(a if self.batched else a[0], self.dtype), batch)
-
-    def _inward(self, result: Any) -> Batch:
-        """What a user's function returned, as a batch of arrays."""
-
-        def is_leaf(node: Any) -> bool:
-            return node is None or (isinstance(node, list) and all(map(np.isscalar, node)))
-
-        def convert(leaf: Any) -> np.ndarray:
-            array = np.array(leaf)
-            if array.dtype.kind not in "fiu":
-                raise TypeError(f"The result must hold real numbers, but is {leaf!r:.80}.")
-            return array if self.batched else array[None]
-
-        return jax.tree.map(convert, result, is_leaf=is_leaf)
-
-    def _timed(self, function: Callable, *args: Any) -> Any:
-        """Calls a user's function, and raises if it passes the timeout or tries to exit."""
-        future: Future = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*args))
-            except SystemExit as error:
-                future.set_exception(RuntimeError(f"The solver called `sys.exit({error.code!r})`."))
-            except Exception as error:
-                future.set_exception(error)
-
-        if self.timeout is None:
-            run()
-        else:  # A daemon, since a thread cannot be stopped, and must not keep Python from exiting.
-            threading.Thread(target=run, daemon=True).start()
-            if not wait([future], self.timeout).done:
-                raise TimeoutError(f"It ran for more than `timeout={self.timeout}` seconds.")
-        return future.result()
+def _samples(batch: Batch, rows: Int[np.ndarray, " rows"]) -> list[Sample]:
+    leaves, structure = jax.tree.flatten(batch)
+    return [structure.unflatten([leaf[row, ...] for leaf in leaves]) for row in rows]

@@ -1,8 +1,11 @@
 """A solver outside JAX as an oracle."""
 
 import dataclasses
+import os
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,15 +15,29 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from ..core import trees
-from ..core.arguments import check_count, check_positive
+from ..core.arguments import check_count, check_positive, check_type
+from ..core.batches import batch_size
+from ..core.errors import Argument, ArgumentError
 from ..core.status import Solution, Status
+from ..execution.jaxprs import HostCall
 from ..execution.switches import HostSwitch
 from ..oracles.calls import Pullback
+from ..oracles.memory import SolveMemory
+from ..oracles.paid import solves_every_input
 from ..oracles.protocol import AbstractOracle, prepare
-from .host import Functions, Host, Request
+from ..oracles.tasks import AbstractExternalOracle
+from .calls import Caller
+from .executors import InThreads, OnExecutor
+from .host import Host, Request
+from .identity import identify
+from .outputs import OutputMask
+from .processes import InProcesses
+from .workers import AbstractWorkers, Functions, InThisThread
+
+_ASSUMED_WORKERS = 64  # An executor does not say how many it has.
 
 
-class ExternalOracle(AbstractOracle):
+class ExternalOracle(AbstractExternalOracle):
     """Wraps NumPy functions. It works under `jit` and `vmap`, and under `grad` if it has a VJP.
 
     An exception, a timeout or a wrong shape fails only its own sample, with the status `FAILED`.
@@ -32,20 +49,38 @@ class ExternalOracle(AbstractOracle):
         jvp: `jvp(x, v)` gives J v, shaped like the output.
         output: The shape of one output, or a pytree of shapes. Without it, the first sample of the
             first batch is solved ahead of the others to find the shape. That solve is not repeated.
+        output_mask: Booleans shaped like one output, which are True where an entry counts. Where
+            it is False the solver may return NaN or a masked entry, which becomes 0. By default
+            such an entry fails its sample.
         dtype: What your functions are given, such as `np.float64`; by default the input's own.
             Results return to the input's dtype.
         batched: Whether your functions take and return a leading batch axis, of any length.
         has_state: If true, `forward` returns `(output, state)`, and `vjp` and `jvp` get the state
-            as a third argument. Use it for a factorisation or a trajectory: any Python object.
-        workers: How many calls may run at once, in threads.
-        timeout: The seconds that one call may take. A thread cannot be stopped, so a late call
-            runs on unheard. Give a program that you start a limit of its own.
+            as a third argument. Use it for a factorisation or a trajectory: any Python object. On
+            a cluster it must be picklable.
+        workers: How many calls may run at once. The default is one, or with an `executor` as many
+            as there are to make.
+        processes: Whether the workers are processes and not threads. That suits pure Python, and
+            a solver that may crash. Your functions must then be picklable by cloudpickle, as
+            lambdas and closures are, and what they change is changed only in their own process.
+        timeout: The seconds after which a call is stopped, with any program that it started. It
+            implies `processes=True`, and does not count the start of the process.
+        executor: A `concurrent.futures.Executor` to submit the calls to, such as Dask's
+            `client.get_executor()`. Only its own limits can stop a call.
+        store: A folder in which each solve is kept as it finishes, so that no input is solved
+            twice. [`load_dataset`][oracle_adv.load_dataset] reads its pairs.
+        version: Your mark for the solver's present behaviour. Change it when the results change:
+            a store refuses any version but its own, and cannot see edits to your code.
+        name: What the store knows the solver by. The default is the name of `forward` and of its
+            file. A store refuses any other.
+        retry_failures: Whether to solve again the inputs that the store has recorded as failed.
         noise: The solver's relative tolerance. It sets the steps of finite differences.
     """
 
     host: Host
     switch: HostSwitch
     output: Any = eqx.field(static=True)
+    _mask: OutputMask | None = eqx.field(static=True)
     _noise: float = eqx.field(static=True)
 
     def __init__(
@@ -55,36 +90,63 @@ class ExternalOracle(AbstractOracle):
         jvp: Callable | None = None,
         *,
         output: PyTree = None,
+        output_mask: PyTree = None,
         dtype: DTypeLike | None = None,
         batched: bool = False,
         has_state: bool = False,
-        workers: int = 1,
+        workers: int | None = None,
+        processes: bool = False,
         timeout: float | None = None,
+        executor: Executor | None = None,
+        store: str | os.PathLike | None = None,
+        version: str | int | None = None,
+        name: str | None = None,
+        retry_failures: bool = False,
         noise: float = 0.0,
     ):
         _check_callable("forward", forward)
-        for name, derivative in (("vjp", vjp), ("jvp", jvp)):
+        for argument, derivative in (("vjp", vjp), ("jvp", jvp)):
             if derivative is not None:
-                _check_callable(name, derivative)
-        check_count("workers", workers)
+                _check_callable(argument, derivative)
         check_positive("noise", noise, or_zero=True)
-        if timeout is not None:
-            check_positive("timeout", timeout)
 
         if has_state:
-            functions = Functions(lambda x: forward(x)[0], record=forward, vjp=vjp, jvp=jvp)
+            functions = Functions(None, record=forward, vjp=vjp, jvp=jvp)
         else:
             functions = Functions(forward, record=None, vjp=vjp, jvp=jvp)
-        self.host = Host(
-            functions,
-            batched=batched,
-            dtype=None if dtype is None else np.dtype(dtype),
-            timeout=timeout,
-            workers=workers,
+        pool = _choose_workers(
+            functions, workers, processes=processes, timeout=timeout, executor=executor
         )
-        self.switch = HostSwitch(workers=workers)
+        self.host = Host(
+            Caller(pool, batched=batched, dtype=None if dtype is None else np.dtype(dtype)),
+            SolveMemory(
+                identify(forward, name=name, version=version),
+                store_path=None if store is None else Path(store).expanduser().absolute(),
+                retry_failures=retry_failures,
+            ),
+        )
+        self.switch = HostSwitch(
+            workers=pool.count or _ASSUMED_WORKERS,
+            is_direct=True,
+            takes_all=pool.count != 1 and not self.host.keeps_states,
+        )
         self.output = None if output is None else _as_shapes(output)
+        self._mask = None if output_mask is None else OutputMask(output_mask)
         self._noise = noise
+
+    @property
+    def memory(self) -> SolveMemory | None:
+        return self.host.memory
+
+    @property
+    def output_mask(self) -> PyTree | None:
+        return None if self._mask is None else self._mask.value
+
+    def with_output_mask(self, mask: PyTree) -> Self:
+        return trees.replace(self, _mask=OutputMask(mask))
+
+    def hold_states(self, count: int) -> None:
+        self.host.states.depth = max(self.host.states.depth, count)
 
     @property
     def has_vjp(self) -> bool:
@@ -103,16 +165,22 @@ class ExternalOracle(AbstractOracle):
 
     def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
         solution = self._solve(Request.RECORD, x)
-        return solution, _Pullback(self.host, self.switch, x, solution.ok)
+        return solution, _Pullback(self.host, self._mask, self.switch, x, solution.ok)
 
     def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
         solution = self._solve(Request.RECORD, x)
-        tangent = _ask(self.host, Request.JVP, self.switch, x, solution.ok, v, like=solution.value)
+        arguments = (self.switch, x, solution.ok, v)
+        tangent = _ask(self.host, Request.JVP, *arguments, like=solution.value, mask=self._mask)
         return solution, tangent
 
     def advice(self, x: PyTree[Array], status: Status) -> str:
         if status == Status.NONFINITE:
-            return "`forward` returned NaN or infinity."
+            has_store = self.memory is not None and self.memory.store_path is not None
+            return (
+                "`forward` returned NaN or infinity. If those entries are meant to be missing, "
+                "pass an `output_mask` that is False there"
+                + (", with `retry_failures=True`." if has_store else ".")
+            )
         return self.host.failures.last_error(x)
 
     def output_like(self, x: PyTree[Array]) -> PyTree:
@@ -131,27 +199,69 @@ class ExternalOracle(AbstractOracle):
     def _solve(self, request: Request, x: PyTree[Array]) -> Solution:
         dtype = trees.dtype_of(x)
         like = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, dtype), self.output_like(x))
-        return _ask(self.host, request, self.switch, x, like=like)
+        return _ask(self.host, request, self.switch, x, like=like, mask=self._mask)
 
 
 @prepare.register
 def _prepare_external(oracle: ExternalOracle, xs: PyTree[Array]) -> AbstractOracle:
+    oracle.host.caller.workers.refresh()
+    if oracle.memory is not None:
+        oracle.memory.open_store()
     if trees.is_concrete(xs):
         xs = jax.device_get(xs)
         oracle.host.failures.note_batch(xs)
         if oracle.output is None:
-            oracle.host.find_output(xs)
+            oracle.host.find_output(xs, oracle._mask, _width_ahead(oracle, batch_size(xs, "xs")))
     return oracle
+
+
+def _width_ahead(oracle: ExternalOracle, size: int) -> int:
+    """How many samples are solved together in order to find the shape of the output."""
+    if not solves_every_input():
+        return 1
+    has_no_limit = oracle.host.caller.workers.count is None and oracle.switch.takes_all
+    return size if has_no_limit else oracle.switch.workers
+
+
+def _choose_workers(
+    functions: Functions,
+    count: int | None,
+    *,
+    processes: bool,
+    timeout: float | None,
+    executor: Executor | None,
+) -> AbstractWorkers:
+    if count is not None:
+        check_count("workers", count)
+    if timeout is not None:
+        check_positive("timeout", timeout)
+    needs_processes = processes or timeout is not None
+
+    if executor is not None:
+        check_type("executor", executor, Executor, "client.get_executor()")
+        if needs_processes:
+            raise ArgumentError(
+                Argument("processes" if processes else "timeout"),
+                " is for workers on this machine, so it cannot go with an ",
+                Argument("executor"),
+                ", whose own limits stop a job. For a program, `subprocess.run` has a timeout.",
+            )
+        return OnExecutor(functions, count, executor)
+    if needs_processes:
+        return InProcesses(functions, count or 1, timeout)
+    return InThisThread(functions) if count in (None, 1) else InThreads(functions, count)
 
 
 class _Pullback(eqx.Module):
     host: Host = eqx.field(static=True)
+    mask: OutputMask | None = eqx.field(static=True)
     switch: HostSwitch
     x: PyTree[Array]
     solved: Bool[Array, ""]
 
     def __call__(self, w: PyTree[Array]) -> Solution:
-        return _ask(self.host, Request.VJP, self.switch, self.x, self.solved, w, like=self.x)
+        arguments = (self.switch, self.x, self.solved, w)
+        return _ask(self.host, Request.VJP, *arguments, like=self.x, mask=self.mask)
 
 
 def _check_callable(name: str, function: Any) -> None:
@@ -176,7 +286,7 @@ def _as_shapes(output: PyTree) -> tuple[Any, tuple[tuple[int, ...], ...]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Callback:
+class _Callback(HostCall):
     """Puts a request to the host, with every `vmap` axis folded into one batch.
 
     It is a value and not a closure, so that two traces of the same call compare equal.
@@ -186,6 +296,7 @@ class _Callback:
     request: Request
     structure: Any
     shapes: tuple[jax.ShapeDtypeStruct, ...]
+    mask: OutputMask | None
 
     def __call__(self, wanted: Bool[ArrayLike, " *batch"], *args: PyTree) -> PyTree:
         batch_shape = np.shape(wanted)
@@ -195,18 +306,23 @@ class _Callback:
 
         like = self.structure.unflatten(self.shapes)
         wanted, args = jax.tree.map(fold, jax.tree.map(np.asarray, (wanted, args)))
-        results = self.host.answer(self.request, wanted, *args, like=like)  # pyright: ignore
+        results = self.host.answer(self.request, wanted, *args, like=like, mask=self.mask)  # pyright: ignore
         return jax.tree.map(lambda rows: rows.reshape((*batch_shape, *rows.shape[1:])), results)
 
 
 def _ask(
-    host: Host, request: Request, switch: HostSwitch, *args: PyTree[Array], like: PyTree
+    host: Host,
+    request: Request,
+    switch: HostSwitch,
+    *args: PyTree[Array],
+    like: PyTree,
+    mask: OutputMask | None,
 ) -> Solution:
     """The host's answer for one sample, whose value is shaped like `like`."""
     like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
     shapes, structure = jax.tree.flatten(like)
     value, status = jax.pure_callback(
-        _Callback(host, request, structure, tuple(shapes)),
+        _Callback(host, request, structure, tuple(shapes), mask),
         (like, jax.ShapeDtypeStruct((), jnp.int32)),
         np.True_ if switch.on is None else switch.on,
         *args,

@@ -14,8 +14,10 @@ from ..core.errors import Argument, ArgumentError
 from ..core.extras import require_extra
 from ..core.frameworks import is_torch
 from ..oracles.protocol import AbstractOracle, prepare
-from .host import Functions
+from .calls import Caller
+from .host import Host
 from .oracle import ExternalOracle
+from .workers import Functions, InThisThread
 
 
 class TorchModel(eqx.Module):
@@ -49,7 +51,8 @@ class _Bridge(ExternalOracle):
 
     def __init__(self, runner: "_Runner"):
         super().__init__(runner.forward, batched=True)
-        self.host.functions = Functions(runner.forward, runner.record, runner.vjp, runner.jvp)
+        functions = Functions(runner.forward, runner.record, runner.vjp, runner.jvp)
+        self.host = Host(Caller(InThisThread(functions), batched=True, dtype=None), memory=None)
 
     def output_like(self, x: PyTree[Array]) -> PyTree:
         """Unlike a solver, a model can be asked for any input. Its errors then surface here."""
@@ -59,8 +62,9 @@ class _Bridge(ExternalOracle):
 
     def _output_for_ones(self, x: PyTree[Array]) -> PyTree[np.ndarray]:
         ones = jax.tree.map(lambda leaf: np.ones((1, *leaf.shape), leaf.dtype), x)
+        forward: Any = self.host.functions.forward
         try:
-            output = self.host.functions.forward(ones)
+            output = forward(ones)
         except RuntimeError as error:
             raise _ModuleError(
                 f"The PyTorch module failed on a batch of shape {trees.shapes(ones)}: {error}. ",

@@ -13,6 +13,7 @@ from ..execution.devices import Devices
 from ..execution.snapshots import values_only
 from ..execution.tracing import trace_scope
 from .calls import checked_solve
+from .paid import solving_every_input
 from .protocol import AbstractOracle, prepare
 
 
@@ -51,7 +52,7 @@ def label(
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
     xs = as_batch(xs, "xs")
-    with explaining_scalar_samples(xs), values_only(xs):
+    with explaining_scalar_samples(xs), values_only(xs), solving_every_input():
         oracle = prepare(oracle, xs)
     return map_samples(label_one, oracle, xs, chunk_size=chunk_size, devices=devices)
 

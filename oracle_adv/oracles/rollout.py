@@ -13,8 +13,10 @@ from ..core import trees
 from ..core.arguments import check_count, check_positive, check_type
 from ..core.status import Solution, Status, first_failure
 from ..execution.snapshots import snapshot
+from ..execution.switches import host_switches
 from . import tasks
 from .calls import Pullback, checked_jvp, checked_solve, checked_vjp
+from .paid import external_solvers
 from .protocol import AbstractOracle, AbstractTimeOracle, GridLayout, prepare, prepare_for_one
 from .tasks import AbstractTask
 from .wrappers import Resampled
@@ -39,7 +41,8 @@ class Rollout(AbstractTask):
     """Rolls an oracle forward from frame 0, and hands out frames as the model's input and target.
 
     One rollout and one backward sweep serve all frames. The rollout ends at the last frame that
-    it must solve, and derivatives end at the last that is differentiated.
+    it must solve, and derivatives end at the last that is differentiated. Around a solver outside
+    JAX, each frame counts towards the `max_solves` of `audit` and `train`.
 
     Args:
         oracle: A time-dependent oracle.
@@ -122,6 +125,28 @@ class Rollout(AbstractTask):
     @property
     def calls_solver(self) -> bool:
         return self._last_solved > 0
+
+    @property
+    def calls_per_solve(self) -> int:
+        if not host_switches(self.stepper):
+            return 1
+        return max(1, self._last_solved) * tasks.calls_per_solve(self.stepper)
+
+    @property
+    def output_mask(self) -> PyTree | None:
+        def for_each_target(leaf: np.ndarray) -> np.ndarray:
+            return leaf[None] if leaf.ndim and isinstance(self.target, tuple) else leaf
+
+        return jax.tree.map(for_each_target, tasks.output_mask_of(self.stepper))
+
+    def with_output_mask(self, mask: PyTree) -> "Rollout":
+        def in_any_target(leaf: np.ndarray) -> np.ndarray:
+            return (
+                np.any(leaf, axis=0) if np.ndim(leaf) and isinstance(self.target, tuple) else leaf
+            )
+
+        stepper = tasks.with_output_mask(self.stepper, jax.tree.map(in_any_target, mask))
+        return trees.replace(self, stepper=stepper)
 
     @property
     def approximates(self) -> bool:
@@ -266,6 +291,8 @@ class Rollout(AbstractTask):
 
 @prepare.register
 def _prepare_rollout(rollout: Rollout, xs: PyTree[Array]) -> AbstractOracle:
+    for solver in external_solvers(rollout.stepper):
+        solver.hold_states(rollout._last_differentiated * tasks.calls_per_solve(rollout.stepper))
     approximation = rollout.approximation
     if approximation is not None:
         approximation = snapshot(approximation, trees.like_sample(xs))

@@ -16,7 +16,30 @@ from jaxtyping import Array, PyTree
 from ..core import trees
 from ..core.status import Solution, Status
 from .calls import Pullback
+from .memory import SolveMemory
 from .protocol import AbstractGridOracle, AbstractOracle, GridLayout, prepare
+
+
+class AbstractExternalOracle(AbstractOracle):
+    """What the folders above `external/` know of an `ExternalOracle`."""
+
+    @property
+    @abc.abstractmethod
+    def memory(self) -> SolveMemory | None:
+        """What remembers its solves. A model's are not remembered."""
+
+    @property
+    @abc.abstractmethod
+    def output_mask(self) -> PyTree | None:
+        """True for the entries of its output that count, or `None` if all do."""
+
+    @abc.abstractmethod
+    def with_output_mask(self, mask: PyTree) -> Self:
+        """The same solver, which may leave out the entries where the mask is False."""
+
+    @abc.abstractmethod
+    def hold_states(self, count: int) -> None:
+        """Has it keep the states of so many solves in a row, until they are differentiated."""
 
 
 class AbstractTask(AbstractOracle):
@@ -51,6 +74,20 @@ class AbstractTask(AbstractOracle):
     def calls_solver(self) -> bool:
         """Whether a solve counts in `num_solves`."""
         return True
+
+    @property
+    def calls_per_solve(self) -> int:
+        """The calls of a user's function that one solve makes. A solve inside JAX is one."""
+        return 1
+
+    @property
+    def output_mask(self) -> PyTree | None:
+        """True for the entries of its target that count, or `None` if its solver has no mask."""
+        return None
+
+    def with_output_mask(self, mask: PyTree) -> AbstractOracle:
+        """This oracle, whose external solver may leave out the target's entries that are False."""
+        return self
 
     @property
     def detaches(self) -> bool:
@@ -106,6 +143,23 @@ def approximates(oracle: AbstractOracle) -> bool:
 def calls_solver(oracle: AbstractOracle) -> bool:
     """`AbstractTask.calls_solver`, for any oracle."""
     return not isinstance(oracle, AbstractTask) or oracle.calls_solver
+
+
+def calls_per_solve(oracle: AbstractOracle) -> int:
+    """`AbstractTask.calls_per_solve`, for any oracle."""
+    return oracle.calls_per_solve if isinstance(oracle, AbstractTask) else 1
+
+
+def output_mask_of(oracle: AbstractOracle) -> PyTree | None:
+    """`AbstractTask.output_mask`, for any oracle."""
+    return oracle.output_mask if isinstance(oracle, AbstractTask | AbstractExternalOracle) else None
+
+
+def with_output_mask(oracle: AbstractOracle, mask: PyTree | None) -> AbstractOracle:
+    """`AbstractTask.with_output_mask`, for any oracle. A mask of `None` changes nothing."""
+    if mask is not None and isinstance(oracle, AbstractTask | AbstractExternalOracle):
+        return oracle.with_output_mask(mask)
+    return oracle
 
 
 def detaches(oracle: AbstractOracle) -> bool:
@@ -184,6 +238,17 @@ class AbstractWrapper(AbstractTask):
     @property
     def calls_solver(self) -> bool:
         return calls_solver(self.oracle)
+
+    @property
+    def calls_per_solve(self) -> int:
+        return calls_per_solve(self.oracle)
+
+    @property
+    def output_mask(self) -> PyTree | None:
+        return output_mask_of(self.oracle)
+
+    def with_output_mask(self, mask: PyTree) -> AbstractOracle:
+        return self.map_inner(lambda oracle: with_output_mask(oracle, mask))
 
     @property
     def detaches(self) -> bool:
