@@ -12,6 +12,7 @@ nav:
       - audit.md
       - cli.md
       - solvers.md
+      - costly.md
       - equations.md
       - models.md
       - data.md
