@@ -5,7 +5,6 @@ user's script again, so that it needs no `if __name__ == "__main__"`. Pools cann
 to the very worker that holds its state, so the jobs are dealt out here.
 """
 
-import atexit
 import collections
 import contextlib
 import dataclasses
@@ -16,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing import connection
+from multiprocessing import connection, util
 from typing import Any
 
 import cloudpickle
@@ -52,7 +51,9 @@ class _Guard:
             self._pids.add(pid)
             if self._process is None or not self._process.is_alive():
                 self._process, self._connection = _start_process(remote.guard, os.getpid())
-                atexit.register(self._close)  # It runs before `multiprocessing` waits for them.
+                # This runs before `multiprocessing` waits for its children. Unlike `atexit`, it
+                # does so in a process that `multiprocessing` has started too.
+                util.Finalize(None, self._close, exitpriority=0)
             self._tell_guard()
 
     def kill(self, pids: list[int]) -> None:
@@ -67,7 +68,8 @@ class _Guard:
 
     def _close(self) -> None:
         self.kill(list(self._pids))
-        self._process.kill()
+        if self._process.is_alive():
+            remote.kill_trees({self._process.pid})
 
 
 _GUARD = _Guard()

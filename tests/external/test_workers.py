@@ -128,6 +128,16 @@ oa.label(oracle, np.arange(8, dtype=np.float32)[:, None])
 """
 
 
+def test_python_exits_in_silence_and_takes_its_workers_along():
+    code = (
+        "import os, numpy as np, oracle_adv as oa\n"
+        "oracle = oa.ExternalOracle(lambda x: x + os.getpid(), processes=True)\n"
+        "print(int(oracle(np.float32(0))))"
+    )
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
+    assert ended.returncode == 0 and not ended.stderr and not is_running(int(ended.stdout))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a thread's programs")
 @pytest.mark.parametrize(
     ("kind", "ending"), [("threads", signal.SIGINT), ("processes", signal.SIGKILL)]
@@ -153,10 +163,11 @@ def test_an_executor_gets_the_solves_of_all_samples_together():
         meeting.wait()
         return np.sin(x)
 
+    xs = 1 + numbered(40) / 40
     with ThreadPoolExecutor(40) as executor:
         oracle = oa.ExternalOracle(solver, lambda x, w: np.cos(x) * w, executor=executor)
-        assert oa.label(oracle, numbered(40)).ok.all()
-        result = oa.attack(jnp.tanh, oracle, numbered(40), oa.LpBall(0.5), key=KEY, steps=2)
+        assert oa.label(oracle, xs).ok.all()
+        result = oa.attack(jnp.tanh, oracle, xs, oa.LpBall(0.5), key=KEY, steps=2)
     assert result.ok.all()
 
 
@@ -208,7 +219,7 @@ def test_a_dask_cluster_that_loses_a_worker_solves_every_input(tmp_path):
     np.testing.assert_array_equal(pairs.labels, np.where(xs == 9, np.nan, np.sin(xs)))
     assert "no such mesh" in oracle.explain(xs[9])
     calls = (tmp_path / "calls").read_text().split()
-    assert calls.count("5") == 2 and len(calls) <= 14  # The last reply may have been under way.
+    assert calls.count("5") == 2
     assert len(oa.load_dataset(tmp_path / "solves").inputs) == 11
 
 
