@@ -11,14 +11,16 @@ from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.batches import as_batch, as_rows, batch_size
 from ..core.errors import Argument, ArgumentError
-from ..core.measures import floor_for, relative_error
 from ..core.precision import check_batch
 from ..execution.devices import Devices
 from ..oracles import tasks
 from ..oracles.labels import Labelled, describe_failures, label
 from ..oracles.protocol import AbstractOracle
+from .gaps import Gaps, largest_gaps
 
 Wording = tuple[str | Argument, ...]  # The pieces of a message, as `ArgumentError` takes them.
+
+_POPULATION = 256  # The stored outputs that show how much each output varies.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +30,18 @@ class DatasetCheck:
     Attributes:
         ok: Whether the two solve the same problem.
         indices: The positions of the samples that were solved.
-        gaps: For each of those, the norm of the difference over that of the oracle's output.
-            Outputs near zero are measured against a tenth of the typical norm. It is NaN where
-            the solve failed.
+        gaps: For each of those, the root mean square difference in `output`, beyond rounding, as
+            a share of that output's spread. It is NaN where the solve failed.
         message: The verdict and, on a mismatch, its likely cause.
+        output: The name of the output that differs most. It is `None` if the relative error of
+            whole samples is larger still, and `gaps` then holds that.
     """
 
     ok: bool
     indices: Int[np.ndarray, " samples"]
     gaps: Float[np.ndarray, " samples"]
     message: str
+    output: str | None = None
     # The same verdict for an error, with the arguments that it names as data.
     _wording: Wording = dataclasses.field(default=(), repr=False)
 
@@ -60,12 +64,16 @@ def check_dataset(
 ) -> DatasetCheck:
     """Solves a few stored inputs, spread over the set, and compares with the stored outputs.
 
+    Each output (a leaf, a channel, or an entry of a short vector) is judged on its own, against its
+    standard deviation over the set. So neither an offset nor a larger output can hide a mismatch.
+
     Args:
         oracle: The solver that the data is meant to come from.
         inputs: The stored inputs, with the batch on the leading axis.
         outputs: Their stored targets.
         samples: How many to solve. The default is 8.
-        tolerance: The largest mean relative gap that passes. The default is 1%.
+        tolerance: The largest mean gap that passes, as a share of an output's spread.
+            The default is 1%.
         chunk_size: The samples that one core or device solves at once. By default it suits their
             size.
         devices: The devices to share the samples between, such as `jax.devices()`. By default it
@@ -76,34 +84,55 @@ def check_dataset(
     inputs = as_batch(inputs, "inputs")
     outputs = as_outputs(outputs, inputs)
     size = batch_size(inputs, "inputs")
-    indices = np.linspace(0, size - 1, min(samples, size)).round().astype(int)
-    inputs, stored = trees.take(jax.device_get((inputs, outputs)), indices)
+    indices = _spread_over(size, samples)
+    inputs, outputs = jax.device_get((inputs, outputs))
+    inputs, stored = trees.take((inputs, outputs), indices)
     solved = jax.device_get(label(oracle, inputs, chunk_size=chunk_size, devices=devices))
     _check_shapes(stored, solved.labels)
+    all_gaps = np.full(len(indices), np.nan)
     if not solved.ok.any():
         failures = describe_failures(oracle, inputs, solved.status)
         message = f"The oracle cannot solve the stored inputs: {failures}"
-        gaps = np.full(len(indices), np.nan)
-        return DatasetCheck(ok=False, indices=indices, gaps=gaps, message=message)
+        return DatasetCheck(ok=False, indices=indices, gaps=all_gaps, message=message)
 
-    gaps = _relative_gaps(as_rows(stored), as_rows(solved.labels))
-    gap = float(np.nanmean(gaps))
-    percentage = f"{gap:.3%}" if gap < 0.01 else f"{gap:.1%}"
-    difference = f"differ from the oracle's by {percentage} on {solved.ok.sum()} samples"
-    if gap <= tolerance:
-        message = f"`outputs` {difference}, so they match."
-        return DatasetCheck(ok=True, indices=indices, gaps=gaps, message=message)
-    cause = _likely_cause(
-        oracle, trees.take(stored, solved.ok), trees.take(solved.labels, solved.ok)
+    stored, labels = trees.take((stored, solved.labels), solved.ok)
+    gaps = largest_gaps(
+        stored,
+        labels,
+        population=trees.take(outputs, _spread_over(size, _POPULATION)),
+        grid_axes=tasks.grid_axes(oracle),
+        noise=oracle.noise,
     )
-    verdict = (f"{difference}, so they solve another problem. ", *cause)
+    all_gaps[solved.ok] = gaps.values
+    ok = bool(gaps.values.mean() <= tolerance)
+    difference = f"differ from the oracle's by {_describe(gaps)} on {solved.ok.sum()} samples"
+    if ok:
+        verdict: Wording = (f"{difference}, so they match.",)
+    else:
+        if gaps.part is not None:
+            stored, labels = gaps.part.of(stored), gaps.part.of(labels)
+        cause = _likely_cause(oracle, stored, labels)
+        verdict = (f"{difference}, so they solve another problem. ", *cause)
     return DatasetCheck(
-        ok=False,
+        ok=ok,
         indices=indices,
-        gaps=gaps,
+        gaps=all_gaps,
         message=f"`outputs` {''.join(map(str, verdict))}",
+        output=None if gaps.part is None else gaps.part.name,
         _wording=("The stored outputs ", *verdict),
     )
+
+
+def _spread_over(size: int, most: int) -> Int[np.ndarray, " samples"]:
+    return np.linspace(0, size - 1, min(most, size)).round().astype(int)
+
+
+def _describe(gaps: Gaps) -> str:
+    gap = gaps.values.mean()
+    percentage = f"{gap:.3%}" if gap < 0.01 else f"{gap:.1%}"
+    if gaps.part is None:
+        return percentage
+    return f"{percentage} of the {gaps.against} of `{gaps.part.name}`"
 
 
 def raise_on_mismatch(check: DatasetCheck, *, purpose: str) -> None:
@@ -157,24 +186,21 @@ def _check_shapes(stored: PyTree[np.ndarray], solved: PyTree[np.ndarray]) -> Non
         )
 
 
-def _relative_gaps(
-    stored: Float[np.ndarray, "samples size"], solved: Float[np.ndarray, "samples size"]
-) -> Float[np.ndarray, " samples"]:
-    target_norms = np.linalg.norm(solved, axis=1)
-    differences = np.linalg.norm(stored - solved, axis=1)
-    return relative_error(differences, target_norms, floor_for(target_norms))
-
-
 def _likely_cause(oracle: AbstractOracle, stored: PyTree, solved: PyTree) -> Wording:
     """The usual reason for outputs to differ in the way that these do."""
     stored_rows = as_rows(stored)
     solved_rows = as_rows(solved)
+    gap = np.linalg.norm(stored_rows - solved_rows)
     factor = np.sum(solved_rows * stored_rows) / (np.sum(solved_rows**2) or 1)
     gap_after_scaling = np.linalg.norm(stored_rows - factor * solved_rows)
-    if gap_after_scaling < 0.1 * np.linalg.norm(stored_rows - solved_rows):
+    if gap_after_scaling < 0.1 * gap and abs(factor - 1) > 0.005:
         return (
             f"They are close to {factor:.3g} times the oracle's: check units and source terms.",
         )
+    offset = np.mean(stored_rows - solved_rows)
+    gap_after_shifting = np.linalg.norm(stored_rows - offset - solved_rows)
+    if stored_rows.size > 1 and gap_after_shifting < 0.1 * gap:
+        return (f"They are close to the oracle's {offset:+.4g}: check units and reference values.",)
     grid = tasks.grid_of(oracle)
     if grid is not None and grid.periodic and _repeats_first_point(stored):
         advice = Argument("drop_endpoint", True)

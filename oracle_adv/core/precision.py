@@ -146,8 +146,8 @@ class Summary:
             if largest * _TOLERANCE < float(jnp.finfo(self.dtype).tiny):
                 if error > _TOLERANCE * largest and not can_be_tail:
                     raise refusal(
-                        f"{source}`{part_name}` is at most {largest:.2g} in size, and underflows in "
-                        f"{self.dtype}.",
+                        f"{source}`{part_name}` is at most {largest:.2g} in size, and underflows "
+                        f"in {self.dtype}.",
                         alternative="rescale it",
                     )
                 continue

@@ -21,7 +21,7 @@ class RelativeLoss(eqx.Module):
 
     Attributes:
         floor: The smallest divisor, which keeps targets near zero from drowning out the others.
-            The default is 0. The loss that `train` chooses has a tenth of the median target's norm.
+            The default is 0. A tenth of the median target's norm is a good choice.
     """
 
     floor: Float[Array, ""] = eqx.field(default=0.0, converter=trees.parameter)

@@ -177,6 +177,12 @@ def grid_of(oracle: AbstractOracle | None) -> GridLayout | None:
     return oracle.grid if isinstance(oracle, AbstractTask | AbstractGridOracle) else None
 
 
+def grid_axes(oracle: AbstractOracle | None) -> int:
+    """How many of the last axes of an oracle's fields are known to be a grid."""
+    grid = grid_of(oracle)
+    return 0 if grid is None else grid.num_dims
+
+
 class AbstractWrapper(AbstractTask):
     """An oracle around another, which it equals in every respect that it does not override.
 

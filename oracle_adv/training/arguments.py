@@ -2,17 +2,26 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..constraints.protocol import AbstractConstraint
+from ..core import trees
 from ..core.arguments import check_count, check_positive, check_type
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import as_key
+from ..fitting.losses import RelativeLoss
+from ..fitting.spread_loss import loss_for_run
+from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
+from ..oracles.tasks import grid_axes
+from .checkpoint import Checkpoint, DefaultLoss
 from .limits import Limits
+from .samples import target_floor
 from .sources import AbstractSource, Reuse
+from .step import Trainer, as_learner
 
 LEARNING_RATE = 4e-3
 _EPOCHS = 100
@@ -69,6 +78,19 @@ def choose_replay(
         return 1 if constraint is not None and isinstance(source, Reuse) else 0
     check_count("replay", replay, least=0)
     return replay
+
+
+def with_default_loss(
+    trainer: Trainer, model: Any, clean: Labelled, checkpoint: Checkpoint | None
+) -> Trainer:
+    """Fits the default loss to a run that has none. One that resumes keeps what it began with."""
+    if trainer.loss is not None:
+        return trainer
+    if checkpoint is not None and checkpoint.default_loss is DefaultLoss.RELATIVE:
+        return trees.replace(trainer, loss=RelativeLoss(target_floor(clean)))
+    learner = as_learner(trainer, model, clean)
+    loss = loss_for_run(clean, learner, grid_axes=grid_axes(trainer.oracle))
+    return trees.replace(trainer, loss=loss)
 
 
 def choose_learning_rate(

@@ -1,6 +1,7 @@
 """The file from which a killed run resumes."""
 
 import dataclasses
+import enum
 import json
 import os
 import shutil
@@ -22,8 +23,15 @@ from .settings import Fingerprint, describe, first_difference
 
 T = TypeVar("T")
 NAME = "checkpoint.safetensors"
-_FILE = FileKind("oracle_adv.checkpoint", version=1, writer="train")
+_FILE = FileKind("oracle_adv.checkpoint", version=2, writer="train")
 _PAUSE = 20  # Training between writes, as a multiple of the last write's time.
+
+
+class DefaultLoss(enum.StrEnum):
+    """What `loss=None` stands for in a run. In format version 1 it was always `RELATIVE`."""
+
+    RELATIVE = "relative"
+    SPREAD = "spread"
 
 
 class CannotResume(ArgumentError):
@@ -70,6 +78,13 @@ class Checkpoint:
     def exists(self) -> bool:
         """Whether there is a run to resume."""
         return bool(self._header)
+
+    @property
+    def default_loss(self) -> DefaultLoss:
+        """The default loss of the run to resume, or else that of a new run."""
+        if not self.exists:
+            return DefaultLoss.SPREAD
+        return DefaultLoss(self._header.get("default_loss", DefaultLoss.RELATIVE))
 
     @property
     def is_due(self) -> bool:
@@ -124,7 +139,11 @@ class Checkpoint:
         # The history is a tensor of bytes, since safetensors limits the size of the header.
         history = json.dumps([vars(epoch) for epoch in saved.history]).encode()
         tensors = saved.arrays | {"history": np.frombuffer(history, np.uint8)}
-        header = {"settings": self._settings, "spent": dataclasses.asdict(saved.spent)}
+        header = {
+            "settings": self._settings,
+            "default_loss": self.default_loss,
+            "spent": dataclasses.asdict(saved.spent),
+        }
         _FILE.write(self.path, tensors, header)
         self._next_write = start + (1 + _PAUSE) * (time.perf_counter() - start)
 

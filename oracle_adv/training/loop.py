@@ -12,7 +12,7 @@ from ..constraints.product import Constraints, as_constraint
 from ..core.batches import sample_size
 from ..execution.devices import Devices, as_mesh, off_other_meshes
 from ..execution.tracing import trace_scope
-from ..fitting.losses import Loss, RelativeLoss
+from ..fitting.losses import Loss
 from ..fitting.optimiser import Schedule, linear_decay, soap
 from ..oracles.error_operator import ErrorOperator
 from ..oracles.protocol import AbstractOracle
@@ -23,7 +23,7 @@ from .history import TrainResult
 from .limits import Limits, Spent
 from .pool import Pool
 from .run import Evaluate, Run
-from .samples import SURVEYED, CleanPairs, Samples, target_floor
+from .samples import SURVEYED, CleanPairs, Samples
 from .sources import AbstractSource
 from .step import Trainer
 from .trials import TRIED, behaviour, same_labels
@@ -76,8 +76,8 @@ def train(
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
         replay: How many earlier pairs are trained on again with each new one: by default 1 for
             `Reuse`, and otherwise 0. Raise it where solves cost far more than updates.
-        loss: `loss(prediction, target)` for one sample. The default is `RelativeLoss`, with a
-            floor at a tenth of the median target's norm.
+        loss: `loss(prediction, target)` for one sample. The default is the error of each output
+            as a share of its spread, so that offsets and units do not matter.
         learning_rate: The peak rate of the default optimiser, [`soap`][oracle_adv.soap]. The
             default is 0.004. It cannot go with `optimiser`, which has a rate of its own.
         optimiser: Any Optax transformation, instead of `soap`.
@@ -162,13 +162,14 @@ def train(
         oracle=oracle,
         constraint=constraint,
         source=source,
-        loss=RelativeLoss(target_floor(clean.pairs)) if loss is None else loss,
+        loss=loss,
         batch_size=batch_size,
         trainable=trainable,
         schedule=schedule,
         devices=as_mesh(devices),
     )
     state = trainer.init(model)
+    trainer = arguments.with_default_loss(trainer, model, clean.pairs, checkpoint)
     pool = Pool(trainer, samples, clean.pairs, rows_per_step=rows_per_step, replay=replay)
     _require_first_pair(trainer, model, samples, limits, spent=clean.num_solves)
     seconds = time.perf_counter() - start

@@ -21,12 +21,14 @@ from ..execution.devices import as_mesh
 from ..execution.snapshots import Stamped, snapshot
 from ..execution.switches import host_switches
 from ..execution.tracing import call_compiled, has_user_code, trace_scope
-from ..fitting.losses import Loss, RelativeLoss
+from ..fitting.losses import Loss
 from ..fitting.optimiser import Schedule
+from ..fitting.spread_loss import Learner, loss_for_step
 from ..fitting.updates import FitState, Predict, fit
 from ..oracles.error_operator import ErrorOperator, prepare_operator, residual
-from ..oracles.labels import Labelled
+from ..oracles.labels import Labelled, check_pairs
 from ..oracles.protocol import AbstractOracle
+from ..oracles.tasks import grid_axes
 from .sources import AbstractSource, Draw, Reuse
 
 _NOT_ADVERSARIAL = "An adversarial step needs the Trainer's `oracle` and `constraint`."
@@ -100,7 +102,8 @@ class Trainer(eqx.Module):
         constraint: Which inputs are allowed. Only adversarial steps need it, and they take the
             radii from their `Seeds`. For a pytree of constraints, those are factors on its radii.
         source: How adversarial steps draw their pairs. The default is `Reuse()`.
-        loss: `loss(prediction, target)` for one sample. The default is `RelativeLoss()`.
+        loss: `loss(prediction, target)` for one sample. The default is that of `train`, but with
+            the spreads of each step's own targets. Give it batches of eight pairs or more.
         batch_size: The pairs in each update. The default is 16.
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
             leaf, or a prefix of the model's tree with booleans. The default is all of them, but
@@ -117,7 +120,7 @@ class Trainer(eqx.Module):
         default=None, converter=_as_optional_constraint
     )
     source: AbstractSource = Reuse()
-    loss: Loss = RelativeLoss()
+    loss: Loss | None = None
     batch_size: int = eqx.field(default=16, static=True)
     trainable: Any = True
     schedule: Schedule | None = None
@@ -192,6 +195,7 @@ def train_step(
         draw = draw_pairs(trainer, state.model, batch)
         pairs, replay = draw.pair, batch.replay
     else:
+        check_pairs(batch)
         draw = None
         pairs, replay = batch, None
     weights, frozen = trainer.partition(state.model)
@@ -291,9 +295,11 @@ class _Recipe(NamedTuple):
 def _current_recipe(trainer: Trainer, weights: PyTree, frozen: Any, pairs: Labelled) -> _Recipe:
     """Snapshots of those parts, which are much quicker to trace than the updates themselves."""
     model_input, target = trees.like_sample((pairs.model_inputs, pairs.labels))
-    predict = snapshot(jax.tree_util.Partial(_predict, frozen), weights, model_input)
+    predict = _current_predict(weights, frozen, pairs)
     loss, schedule = trainer.loss, trainer.schedule
-    if has_user_code(loss):
+    if loss is None:
+        loss = loss_for_step(pairs, Learner(predict, weights), grid_axes=grid_axes(trainer.oracle))
+    elif has_user_code(loss):
         prediction = jax.eval_shape(lambda *args: predict(*args), weights, model_input)
         jax.eval_shape(residual, prediction, target)  # It refuses shapes that would broadcast.
         loss = snapshot(loss, prediction, target)
@@ -301,6 +307,17 @@ def _current_recipe(trainer: Trainer, weights: PyTree, frozen: Any, pairs: Label
         with jax.numpy_dtype_promotion("standard"):
             schedule = snapshot(schedule, jax.ShapeDtypeStruct((), jnp.float32))
     return _Recipe(predict, loss, schedule)
+
+
+def as_learner(trainer: Trainer, model: Any, pairs: Labelled) -> Learner:
+    """The model as the trainer's updates on such pairs see it."""
+    weights, frozen = trainer.partition(model)
+    return Learner(_current_predict(weights, frozen, pairs), weights)
+
+
+def _current_predict(weights: PyTree, frozen: Any, pairs: Labelled) -> Predict:
+    model_input = trees.like_sample(pairs.model_inputs)
+    return snapshot(jax.tree_util.Partial(_predict, frozen), weights, model_input)
 
 
 def _predict(frozen: Any, weights: PyTree, model_input: PyTree[Array]) -> PyTree[Array]:
@@ -346,4 +363,4 @@ def _init_memory(
     def of_sample(x: PyTree[Array], radius: Float[Array, ""], row: PyTree) -> Any:
         return source.init(Region(with_row(constraint, row), x, radius))
 
-    return jax.vmap(of_sample)(xs, radii, rows)
+    return jax.vmap(of_sample)(xs, jnp.asarray(radii), rows)

@@ -74,7 +74,7 @@ def test_a_run_stops_on_training_time_and_leaves_out_evaluation(monkeypatch):
         return {"gap": gap(model.matrix, ORACLE.function.matrix)}
 
     options = {"max_seconds": 150, "evaluate": evaluate, "evaluate_every": 40, "learning_rate": 0.1}
-    result = oa.train(MODEL, ORACLE, XS, **options, **QUIET)
+    result = oa.train(MODEL, ORACLE, XS, loss=oa.RelativeLoss(), **options, **QUIET)
     assert result.stopped_by == "max_seconds" and 140 < result.history[-1].seconds <= 150
     evaluated = [i for i, row in enumerate(result.history, start=1) if row.evaluation]
     assert evaluated == [40, 80, 120, len(result.history)]

@@ -83,7 +83,10 @@ def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
     epochs = []
     resumed = oa.train(**arguments(directory=tmp_path, evaluate=lambda _: epochs.append(1) or {}))
     assert len(epochs) == 3
-    assert gap(resumed.model.matrix, oa.train(**arguments()).model.matrix) < 1e-3
+    relative = oa.train(**arguments(loss=oa.RelativeLoss()))
+    assert gap(resumed.model.matrix, relative.model.matrix) < 1e-3
+    # The file now has the current format, and still records the loss that the run began with.
+    assert oa.train(**arguments(directory=tmp_path)).history[-1].loss == resumed.history[-1].loss
 
 
 OWN = {
@@ -196,11 +199,11 @@ def test_a_job_with_its_own_directory_is_replaced_only_on_request(finished, tmp_
 
 def test_bad_files_are_refused_and_left_alone(finished, tmp_path):
     good = (finished / NAME).read_bytes()
-    newer = {"oracle_adv.checkpoint": json.dumps({"format_version": 2})}
+    newer = {"oracle_adv.checkpoint": json.dumps({"format_version": 3})}
     for content, message in [
         (good[:-10], "cut short"),
         ((FIXTURES / "model_v1.safetensors").read_bytes(), "`train` did not write it"),
-        (safetensors.numpy.save({}, newer), "format version 2"),
+        (safetensors.numpy.save({}, newer), "format version 3"),
     ]:
         (tmp_path / NAME).write_bytes(content)
         with pytest.raises(ValueError, match=message):
