@@ -13,11 +13,12 @@ from helpers import Linear
 import oracle_adv as oa
 
 XS = np.float32(np.random.default_rng(0).uniform(size=(11, 16)))
+BURGERS = oa.Burgers(16, viscosity=0.1, time=0.2, grid_tolerance=0.5)
 
 
 def work(devices, directory=None, stop_at=None):
     """Eleven samples and batches of five, which no count of devices divides."""
-    key, oracle, ball = jax.random.key(0), oa.Burgers(16, viscosity=0.1, time=0.2), oa.LpBall(0.3)
+    key, oracle, ball = jax.random.key(0), BURGERS, oa.LpBall(0.3)
     model, cheap, epochs = Linear(np.eye(16, dtype=np.float32)), oa.FunctionOracle(jnp.sin), []
 
     def evaluate(model):
@@ -58,7 +59,7 @@ def work(devices, directory=None, stop_at=None):
 
 def collectives(devices):
     """The operations between devices inside the loops of an attack's compiled program."""
-    oracle, key = oa.Burgers(16, viscosity=0.1, time=0.2), jax.random.key(0)
+    oracle, key = BURGERS, jax.random.key(0)
 
     def run(xs):
         return oa.attack(jnp.sin, oracle, xs, oa.LpBall(0.3), key=key, steps=3, devices=devices)

@@ -87,7 +87,7 @@ needs_x64 = pytest.mark.skipif(not jax.config.jax_enable_x64, reason="needs floa
 @pytest.mark.parametrize(
     ("oracle", "shape"),
     [
-        (oa.Burgers(17, viscosity=0.05, time=0.3), (17,)),
+        (oa.Burgers(17, viscosity=0.05, time=0.3, grid_tolerance=0.5), (17,)),
         (oa.Darcy(6), (6, 6)),
         (
             oa.Rollout(oa.NavierStokes(8, viscosity=0.01, dt=0.1), 0.2, inputs=[0, 1], target=2),

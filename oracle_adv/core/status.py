@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
         MODEL_NONFINITE: The model produced NaN or infinity.
         GRADIENT_FAILED: The value is good, but its derivative could not be computed.
         NO_GRADIENT: The model gave no gradient, so the attack could not search.
+        UNDER_RESOLVED: The solver's grid is too coarse for this solution.
     """
 
     OK = 0
@@ -37,6 +38,7 @@ class Status(enum.IntEnum):
     MODEL_NONFINITE = 7
     GRADIENT_FAILED = 8
     NO_GRADIENT = 9
+    UNDER_RESOLVED = 10
 
     @staticmethod
     def summarise(statuses: Int[ArrayLike, " *batch"]) -> str:

@@ -123,6 +123,22 @@ class AbstractGridOracle(AbstractOracle):
     def grid(self) -> GridLayout:
         """The layout of that grid."""
 
+    def as_approximation(self) -> Self:
+        """The same solver for values that are never labels, so that its grid may be too coarse."""
+        return self
+
+
+def as_approximation(oracle: AbstractOracle) -> AbstractOracle:
+    """The oracle, in which every solver on a grid accepts that the grid is too coarse."""
+
+    def has_grid(part: object) -> bool:
+        return isinstance(part, AbstractGridOracle)
+
+    def relax(part: PyTree) -> PyTree:
+        return part.as_approximation() if has_grid(part) else part
+
+    return jax.tree.map(relax, oracle, is_leaf=has_grid)
+
 
 @functools.singledispatch
 def prepare(oracle: AbstractOracle, xs: PyTree[Array]) -> AbstractOracle:

@@ -54,8 +54,8 @@ class Rollout(AbstractTask):
         approximate: Input frames that an attack's search replaces by an approximation, with no
             derivative. Results are still labelled with the true frames.
         approximation: A function from frame 0 to those frames, stacked in the order of
-            `approximate`, such as a look-up or a coarse solve. The default is the clean input's
-            own frames.
+            `approximate`, such as a look-up or a coarse solve with `grid_tolerance=None`. The
+            default is the clean input's own frames.
     """
 
     stepper: AbstractOracle

@@ -13,7 +13,7 @@ from ..core.status import Solution, Status
 from ..fields.resampling import resample
 from . import tasks
 from .calls import Pullback, checked_jvp, checked_solve, checked_vjp, entrywise
-from .protocol import AbstractOracle, GridLayout, prepare
+from .protocol import AbstractOracle, GridLayout, as_approximation, prepare
 from .tasks import AbstractTask, AbstractWrapper
 
 Field = Float[Array, " *shape"]
@@ -103,6 +103,7 @@ class BorrowedGradient(AbstractWrapper):
     Args:
         oracle: The trusted solver. It needs no derivatives.
         lender: One with the same input and output shapes and a VJP, such as a `Resampled` one.
+            A spectral equation in it may have a grid that does not resolve the solution.
     """
 
     oracle: AbstractOracle
@@ -114,7 +115,7 @@ class BorrowedGradient(AbstractWrapper):
         if not lender.has_vjp:
             raise ValueError("`lender` has no VJP to lend.")
         self.oracle = oracle
-        self.lender = lender
+        self.lender = as_approximation(lender)
 
     def map_inner(self, transform: Callable[[AbstractOracle], AbstractOracle]) -> Self:
         return trees.replace(self, oracle=transform(self.oracle), lender=transform(self.lender))

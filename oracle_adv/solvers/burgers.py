@@ -28,8 +28,8 @@ class Burgers(AbstractSpectralPDE):
     space, with the 2/3 rule against aliasing, and ETDRK4 in time.
 
     The flow steepens into shocks, whose width is about the viscosity over the speed. Where they
-    are twenty times thinner than a cell, the discrete flow turns chaotic and no time step is
-    accurate. If you lower the viscosity or raise the amplitude, add points.
+    are far thinner than a cell, the solve gets the status `UNDER_RESOLVED`. If you lower the
+    viscosity or raise the amplitude, add points.
 
     Example:
         ```python
@@ -51,6 +51,9 @@ class Burgers(AbstractSpectralPDE):
         tolerance: With `dt=None`, the largest relative error estimate of a block of four steps.
             The default, 2e-4, keeps the result within 1e-4 (relative) of the converged solution
             on the same grid.
+        grid_tolerance: With `dt=None`, the largest estimate of the relative error that is due to
+            the grid. A solve above it gets the status `UNDER_RESOLVED`. The default is 0.05, and
+            `None` turns the check off.
         max_steps: The most time steps in one solve. An input that needs more gets the status
             `MAX_STEPS`. The default is 200,000.
         checkpoints: How many states a gradient keeps in memory. The steps between them are
@@ -106,3 +109,6 @@ class Burgers(AbstractSpectralPDE):
         speed = u_hat[0] + offset.astype(u_hat.dtype)
         uniform_flow = jnp.zeros_like(u_hat).at[0].set(speed)
         return uniform_flow, -grid.derivative() * speed
+
+    def _couples_modes(self, u_hat: Spectrum, grid: FourierGrid) -> bool:
+        return True

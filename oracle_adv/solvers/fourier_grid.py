@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Complex, Float, Int
 
 Field = Float[Array, " *points"]
 Spectrum = Complex[Array, " *modes"]
@@ -31,6 +31,7 @@ class FourierGrid(eqx.Module):
         num_points: The number of points on each axis. The end point is left out.
         length: The period of each axis.
         cutoff: The highest mode that is kept, 2 (`num_points` // 2) // 3 - 1.
+        complete: Whether `k` covers every mode of a complex FFT instead. No transform then applies.
         k: For each axis, the angular wavenumbers 2 pi m / `length`, shaped to broadcast against a
             spectrum.
     """
@@ -39,25 +40,40 @@ class FourierGrid(eqx.Module):
     num_points: int = eqx.field(static=True)
     length: Float[Array, ""]
     cutoff: int = eqx.field(static=True)
+    complete: bool = eqx.field(static=True)
     k: tuple[Float[Array, "..."], ...]
 
     def __init__(
-        self, num_dims: int, num_points: int, length: Float[Array, ""], *, complete: bool = False
+        self,
+        num_dims: int,
+        num_points: int,
+        length: Float[Array, ""],
+        *,
+        cutoff: int | None = None,
+        complete: bool = False,
     ):
-        """With `complete`, `k` covers every mode of a complex FFT, and no transform applies."""
-        cutoff = 2 * (num_points // 2) // 3 - 1
+        """A given `cutoff` replaces that of the 2/3 rule."""
         self.num_dims = num_dims
         self.num_points = num_points
         self.length = length
-        self.cutoff = cutoff
-        if complete:
-            modes = [np.fft.fftfreq(num_points, 1 / num_points)] * num_dims
+        self.cutoff = 2 * (num_points // 2) // 3 - 1 if cutoff is None else cutoff
+        self.complete = complete
+        self.k = tuple(jnp.asarray(2 * np.pi * m, length.dtype) / length for m in self._modes())
+
+    def _modes(self) -> tuple[np.ndarray, ...]:
+        """For each axis, the numbers m of the modes, shaped to broadcast against a spectrum."""
+        if self.complete:
+            modes = [np.fft.fftfreq(self.num_points, 1 / self.num_points)] * self.num_dims
         else:
-            non_negative = np.arange(cutoff + 1)
-            both_signs = np.concatenate([non_negative, np.arange(-cutoff, 0)])
-            modes = [both_signs] * (num_dims - 1) + [non_negative]
-        mesh = np.meshgrid(*modes, indexing="ij", sparse=True)
-        self.k = tuple(jnp.asarray(2 * np.pi * m, length.dtype) / length for m in mesh)
+            non_negative = np.arange(self.cutoff + 1)
+            both_signs = np.concatenate([non_negative, np.arange(-self.cutoff, 0)])
+            modes = [both_signs] * (self.num_dims - 1) + [non_negative]
+        return np.meshgrid(*modes, indexing="ij", sparse=True)
+
+    @property
+    def highest_mode(self) -> Int[np.ndarray, " *modes"]:
+        """For each entry of a spectrum, the largest |m| over the axes."""
+        return np.rint(np.abs(np.broadcast_arrays(*self._modes())).max(axis=0)).astype(int)
 
     @property
     def k_squared(self) -> Float[Array, " *modes"]:

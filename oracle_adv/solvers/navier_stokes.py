@@ -8,12 +8,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Complex, Float
+from jaxtyping import Array, ArrayLike, Complex, DTypeLike, Float
 
 from ..core import trees
 from ..core.arguments import check_positive
 from ..core.norms import nonzero
 from .fourier_grid import Field, FourierGrid, Spectrum
+from .resolution import dropped_share
 from .spectral import AbstractSpectralPDE
 
 
@@ -52,7 +53,8 @@ class NavierStokes(AbstractSpectralPDE):
             differentiate with respect to it. The default is 1e-5.
         forcing: A source of vorticity that is constant in time. It is an array on the grid, a
             function `f(x, y)` of coordinates that run from 0 to 1, or `None` for no forcing. Only
-            the modes that the 2/3 rule keeps are forced. The default is
+            the modes that the 2/3 rule keeps are forced, and a forcing that would lose more than
+            `grid_tolerance` of its norm is refused. The default is
             0.1 (sin(2 pi (x + y)) + cos(2 pi (x + y))).
         length: The period of each axis. The default is 1.
         time: The final time. The default is 19.
@@ -62,6 +64,10 @@ class NavierStokes(AbstractSpectralPDE):
         tolerance: With `dt=None`, the largest relative error estimate of a block of four steps.
             The default, 2e-5, keeps the benchmark's flows within 5e-4 (relative) of the converged
             solution on the same grid at time 19.
+        grid_tolerance: With `dt=None`, the largest estimate of the relative error that is due to
+            the grid. A solve above it gets the status `UNDER_RESOLVED`. With any `dt`, it is also
+            the largest share of the forcing that may lie above the cutoff. The default is 0.05,
+            and `None` turns both checks off.
         max_steps: The most time steps in one solve. An input that needs more gets the status
             `MAX_STEPS`. The default is 200,000.
         checkpoints: How many states a gradient keeps in memory. The steps between them are
@@ -96,14 +102,9 @@ class NavierStokes(AbstractSpectralPDE):
 
     def source(self, grid: FourierGrid) -> Spectrum | None:
         """The modes of the forcing."""
-        forcing = self.forcing
-        if forcing is None:
+        if self.forcing is None:
             return None
-        if callable(forcing):
-            points = jnp.arange(self.num_points, dtype=grid.length.dtype) / self.num_points
-            x, y = jnp.meshgrid(points, points, indexing="ij")
-            forcing = forcing(x, y)
-        return grid.to_spectral(jnp.asarray(forcing).astype(grid.length.dtype))
+        return grid.to_spectral(self._forcing_field(self.num_points, grid.length.dtype))
 
     def nonlinear(self, u_hat: Spectrum, grid: FourierGrid) -> Spectrum:
         """The modes of the advection, -v . grad w.
@@ -130,6 +131,27 @@ class NavierStokes(AbstractSpectralPDE):
         highest_wavenumber = grid.k[1][0, -1]
         # RK4's limit of 2.8 would hold if the top speed were everywhere. Solves fail from 3.5.
         return 3.2 / (speed * highest_wavenumber)
+
+    def _couples_modes(self, u_hat: Spectrum, grid: FourierGrid) -> bool:
+        return True
+
+    @property
+    def _checks_forcing(self) -> bool:
+        fits_any_grid = self.forcing is None or self.forcing is _diagonal_waves
+        return super()._checks_forcing and not fits_any_grid
+
+    def _dropped_forcing(self, grid: FourierGrid) -> Float[Array, ""]:
+        # On the solver's own points, a high mode of a function would pass for a low one.
+        return dropped_share(self._forcing_field(3 * self.num_points, grid.length.dtype), grid)
+
+    def _forcing_field(self, num_points: int, dtype: DTypeLike) -> Field:
+        """The forcing as an array. A function is evaluated at this many points on each axis."""
+        forcing = self.forcing
+        if callable(forcing):
+            points = jnp.arange(num_points, dtype=dtype) / num_points
+            x, y = jnp.meshgrid(points, points, indexing="ij")
+            forcing = forcing(x, y)
+        return jnp.asarray(forcing).astype(dtype)
 
 
 def _shifted_velocity(w_hat: Spectrum, grid: FourierGrid) -> Complex[Array, "points points"]:

@@ -3,18 +3,18 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Inexact, Int
+from jaxtyping import Array, Bool, DTypeLike, Float, Inexact, Int
 
 from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.norms import norm
-from ..core.status import Solution, Status
+from ..core.status import Solution, Status, first_failure, require
 from ..execution.snapshots import stamp
 from ..execution.tracing import call_compiled, has_user_code
 from ..fields.resampling import resample
@@ -35,10 +35,20 @@ from ..oracles.tasks import AbstractWrapper, model_reads_input
 from ..oracles.wrappers import Resampled
 from .etdrk4 import to_real
 from .fourier_grid import Field, FourierGrid, Spectrum
-from .stepping import fixed_step_count, integrate
+from .resolution import CutoffWatch, DroppedModes, couples_modes, dropped_share
+from .stepping import Integrated, fixed_step_count, integrate
 
 _CHECKPOINT_BYTES = 2**26
 _MIN_CHECKPOINTS = 16
+_MAX_TRIAL_POINTS = 2**14  # The largest grid that advice tries, in points over all axes.
+
+
+class _Outcome(NamedTuple):
+    """A solve, with the steps that it tried and its estimate of the error due to the grid."""
+
+    solution: Solution
+    num_steps: Int[Array, ""]
+    grid_error: Float[Array, ""] | None
 
 
 class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOracle):
@@ -75,6 +85,10 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
             number gives the fewest equal steps that are no longer than it.
         tolerance: With `dt=None`, the largest relative error estimate of a block of four steps.
             The final error is about proportional to it. The default is 1e-6.
+        grid_tolerance: With `dt=None`, the largest estimate of the relative error that is due to
+            the grid. A solve above it gets the status `UNDER_RESOLVED`. With any `dt`, it is also
+            the largest share of a forcing that may lie above the cutoff. The default is 0.05, and
+            `None` turns both checks off.
         max_steps: The most time steps in one solve. The default is 200,000.
         checkpoints: How many states a gradient keeps in memory. The steps between them are
             computed again. The default, `None`, keeps 64 in one dimension. In more it keeps twice
@@ -94,6 +108,7 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
     time: float = eqx.field(static=True)
     dt: float | None = eqx.field(default=None, static=True)
     tolerance: float = eqx.field(default=1e-6, static=True)
+    grid_tolerance: float | None = eqx.field(default=0.05, static=True)
     max_steps: int = eqx.field(default=200_000, static=True)
     checkpoints: int | None = eqx.field(default=None, static=True)
 
@@ -104,6 +119,8 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
             check_positive(name, getattr(self, name))
         if self.checkpoints is not None:
             check_count("checkpoints", self.checkpoints)
+        if self.grid_tolerance is not None:
+            check_positive("grid_tolerance", self.grid_tolerance)
         if self.dt is not None:
             check_positive("dt", self.dt)
             steps = fixed_step_count(self.time, self.dt)
@@ -111,6 +128,8 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
                 raise ValueError(
                     f"`dt={self.dt}` needs {steps} steps, more than `max_steps={self.max_steps}`."
                 )
+        if self._checks_forcing:
+            self._refuse_dropped_forcing()
 
     @abc.abstractmethod
     def linear(self, grid: FourierGrid) -> Inexact[Array, "..."]:
@@ -121,7 +140,11 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
         """The modes of N(u), from the modes of u. Use `grid.to_physical` and `grid.to_spectral`."""
 
     def source(self, grid: FourierGrid) -> Spectrum | None:
-        """The modes of an optional constant forcing, which is added to N."""
+        """The modes of an optional constant forcing, which is added to N.
+
+        Make them from `grid`, as in `grid.to_spectral(field)`. This is also called with a grid
+        that keeps all its modes, to measure how much of the forcing the 2/3 rule drops.
+        """
         return None
 
     def max_step(self, u_hat: Spectrum, grid: FourierGrid) -> Float[Array, ""]:
@@ -168,7 +191,8 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
     def finer(self) -> Self:
         """The same equation with twice the points on each axis, and a tighter tolerance.
 
-        Array fields that are shaped like the grid, such as a forcing, are resampled.
+        Array fields that are shaped like the grid, such as a forcing, are resampled. If this
+        equation has a fixed step, and so does not check its grid, the finer one does not either.
         """
         coarse_shape = (self.num_points,) * self.num_dims
         fine_shape = (2 * self.num_points,) * self.num_dims
@@ -182,11 +206,15 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
             num_points=2 * self.num_points,
             dt=None,
             tolerance=self.tolerance / 4,
+            grid_tolerance=self.grid_tolerance if self.dt is None else None,
             max_steps=4 * self.max_steps,
         )
 
     def refined(self) -> Resampled:
         return Resampled(self.finer(), self.num_points)
+
+    def as_approximation(self) -> Self:
+        return trees.replace(self, grid_tolerance=None)
 
     def over(self, interval: float) -> Self:
         """The same equation up to the time `interval`, with that share of the checkpoints."""
@@ -196,12 +224,26 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
         return trees.replace(self, time=interval, checkpoints=checkpoints)
 
     def evaluate(self, x: Field, *, forward_mode: bool) -> Solution:
-        solution, _ = self._integrate(x, forward_mode=forward_mode)
-        return solution
+        return self._integrate(x, forward_mode=forward_mode).solution
 
     def num_steps(self, x: Field) -> Int[Array, ""]:
         """How many time steps this input takes, rejected ones included."""
-        return call_compiled(_count_steps, *prepare_for_one(self, x))
+        return call_compiled(_run_prepared, *prepare_for_one(self, x)).num_steps
+
+    def grid_error(self, x: Field) -> Float[Array, ""]:
+        """The estimate of the relative error that is due to the grid, for one input.
+
+        It is what `grid_tolerance` limits. It takes one solve with `dt=None`, and is NaN if that
+        does not reach the final time. It comes from the highest modes of that solve, so it is
+        rough. For the error itself, compare with the result of `refined()`.
+
+        Args:
+            x: The initial state.
+        """
+        watched = trees.replace(self, dt=None, grid_tolerance=math.inf)
+        outcome = call_compiled(_run_prepared, *prepare_for_one(watched, x))
+        assert outcome.grid_error is not None
+        return trees.nan_unless(outcome.solution.ok, outcome.grid_error)
 
     def frames(self, x: Field, interval: float) -> Float[Array, "frames *shape"]:
         """The states at the times 0, `interval`, 2 `interval`, ..., `time`, stacked on axis 0.
@@ -224,6 +266,8 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
                 f"This input needs more than `max_steps={self.max_steps}` time steps, or its "
                 "solution blows up. Check its units, or raise the limit."
             )
+        if status == Status.UNDER_RESOLVED:
+            return self._advice_on_grid(x)
         if status != Status.UNSTABLE:
             return ""
         # Only a solve can tell that a step is stable, so halve until one is.
@@ -243,26 +287,42 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
         wanted = 64 if self.num_dims == 1 else max(128, 2 * self.num_points)
         return int(np.clip(_CHECKPOINT_BYTES / state_bytes, _MIN_CHECKPOINTS, wanted))
 
-    def _integrate(self, x: Field, *, forward_mode: bool) -> tuple[Solution, Int[Array, ""]]:
-        """The state at `time`, and the number of steps that were tried."""
+    def _integrate(self, x: Field, *, forward_mode: bool) -> _Outcome:
+        """Solves up to `time`, and judges whether the grid was fine enough."""
         check_input_shape(self, x, self.shape)
-        grid = FourierGrid(self.num_dims, self.num_points, jnp.asarray(self.length, x.dtype))
-        u_hat = grid.to_spectral(x)
-        drift = self.drift(u_hat, grid) if self.dt is None else None
+        grid = self._fourier_grid(x.dtype)
+        start = grid.to_spectral(x)
+        drift = self.drift(start, grid) if self.dt is None else None
         if drift is None:
-            final, num_steps = self._advance(u_hat, grid, forward_mode)
-            u_hat = final.value
+            final, watch = self._advance(start, grid, forward_mode)
+            u_hat = final.u_hat
         else:
             constant_flow, motion = drift
-            final, num_steps = self._advance(u_hat - constant_flow, grid, forward_mode)
-            u_hat = final.value * jnp.exp(self.time * motion) + constant_flow
-        value = grid.to_physical(u_hat) + self._dropped_modes(x, grid)
-        return Solution(value, final.status), num_steps
+            final, watch = self._advance(start - constant_flow, grid, forward_mode)
+            u_hat = final.u_hat * jnp.exp(self.time * motion) + constant_flow
+        dropped = self._dropped_modes(x)
+        axes = tuple(range(-self.num_dims, 0))
+        value = grid.to_physical(u_hat) + jnp.fft.ifftn(dropped.modes, axes=axes).real
+
+        status, grid_error = final.status, None
+        if watch is not None and final.crowding is not None:
+            grid_error = watch.error(
+                final.crowding,
+                final.u_hat,
+                dropped,
+                time=self.time,
+                couples_modes=self._couples_modes(final.u_hat, grid),
+            )
+            status = first_failure(status, self._grid_status(grid_error))
+        if self._checks_forcing:  # A traced forcing could not be refused when this was made.
+            status = first_failure(status, self._grid_status(self._dropped_forcing(grid)))
+        return _Outcome(Solution(value, status), final.num_steps, grid_error)
 
     def _advance(
         self, u_hat: Spectrum, grid: FourierGrid, forward_mode: bool
-    ) -> tuple[Solution, Int[Array, ""]]:
-        """The kept modes at `time`, and the number of steps that were tried."""
+    ) -> tuple[Integrated, CutoffWatch | None]:
+        """The kept modes at `time`, and the watch that was kept on the highest of them, if any."""
+        linear = self.linear(grid)
         source = self.source(grid)
 
         def forced_nonlinear(u_hat: Spectrum) -> Spectrum:
@@ -276,9 +336,11 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
                 term = term + source
             return term.astype(u_hat.dtype)
 
-        return integrate(
+        is_watched = self.dt is None and self.grid_tolerance is not None
+        watch = CutoffWatch(grid, u_hat, linear, source) if is_watched else None
+        final = integrate(
             u_hat,
-            linear=self.linear(grid),
+            linear=linear,
             nonlinear=forced_nonlinear,
             max_step=lambda u_hat: self.max_step(u_hat, grid),
             time=self.time,
@@ -287,29 +349,86 @@ class AbstractSpectralPDE(AbstractJaxOracle, AbstractTimeOracle, AbstractGridOra
             max_steps=self.max_steps,
             checkpoints=self._num_checkpoints(),
             forward_mode=forward_mode,
+            watch=watch,
         )
+        return final, watch
 
-    def _dropped_modes(self, x: Field, grid: FourierGrid) -> Field:
+    def _dropped_modes(self, x: Field) -> DroppedModes:
         """The part of the solution above the cutoff, which evolves under L alone."""
-        axes = tuple(range(-self.num_dims, 0))
-        mode_numbers = np.abs(np.fft.fftfreq(self.num_points, 1 / self.num_points))
-        highest_mode = np.max(np.meshgrid(*[mode_numbers] * self.num_dims), axis=0)
-        is_dropped = jnp.broadcast_to(highest_mode > grid.cutoff + 0.5, x.shape)
-
-        complete = FourierGrid(self.num_dims, self.num_points, grid.length, complete=True)
+        complete = self._fourier_grid(x.dtype, complete=True)
+        is_dropped = jnp.broadcast_to(complete.highest_mode > complete.cutoff, x.shape)
         # A kept mode may grow under L until it overflows, which would make the gradient NaN.
         symbol = jnp.where(is_dropped, jnp.broadcast_to(self.linear(complete), x.shape), 0)
+        axes = tuple(range(-self.num_dims, 0))
         x_hat = jnp.fft.fftn(x.astype(np.promote_types(x.dtype, np.complex64)), axes=axes)
         evolved = x_hat * jnp.exp(self.time * symbol).astype(x_hat.dtype)
-        return jnp.fft.ifftn(jnp.where(is_dropped, evolved, 0), axes=axes).real
+        return DroppedModes(modes=jnp.where(is_dropped, evolved, 0), linear=symbol)
+
+    def _fourier_grid(self, dtype: DTypeLike, **options: Any) -> FourierGrid:
+        length = jnp.asarray(self.length, dtype)
+        return FourierGrid(self.num_dims, self.num_points, length, **options)
+
+    def _grid_status(self, error: Float[Array, ""]) -> Int[Array, ""]:
+        assert self.grid_tolerance is not None
+        return require(error <= self.grid_tolerance, Status.UNDER_RESOLVED)
+
+    def _couples_modes(self, u_hat: Spectrum, grid: FourierGrid) -> Bool[Array, ""] | bool:
+        """Whether N moves power between modes. An equation that knows can save the trial."""
+        return couples_modes(lambda u_hat: self.nonlinear(u_hat, grid), u_hat, grid)
+
+    @property
+    def _checks_forcing(self) -> bool:
+        has_source = type(self).source is not AbstractSpectralPDE.source
+        return has_source and self.grid_tolerance is not None
+
+    def _dropped_forcing(self, grid: FourierGrid) -> Float[Array, ""]:
+        """The share of the forcing's norm that lies above the cutoff."""
+        wide = self._fourier_grid(grid.length.dtype, cutoff=(self.num_points - 1) // 2)
+        source = self.source(wide)
+        if source is None or np.shape(source)[-self.num_dims :] != wide.highest_mode.shape:
+            return jnp.zeros_like(grid.length)  # It was not made from the grid that it was given.
+        return dropped_share(wide.to_physical(source), grid)
+
+    def _refuse_dropped_forcing(self) -> None:
+        share = call_compiled(_measure_dropped_forcing, self)
+        if not trees.is_traced(share) and float(share) > (self.grid_tolerance or math.inf):
+            raise ValueError(
+                f"{float(share):.0%} of the forcing lies above the modes that "
+                f"`num_points={self.num_points}` keeps, and would be dropped. Raise `num_points` "
+                "to over three times the forcing's highest mode, or smooth the forcing. "
+                "`grid_tolerance=None` accepts the loss."
+            )
+
+    def _advice_on_grid(self, x: Field) -> str:
+        points = self._points_that_resolve(x)
+        remedy = "Raise `num_points`" if points is None else f"Use `num_points={points}`"
+        return (
+            f"A grid of {self.num_points} points is too coarse for this solution: its estimated "
+            f"error is above `grid_tolerance={self.grid_tolerance}`. {remedy}, inside `Resampled` "
+            "if the inputs must stay on their grid. `grid_tolerance=None` accepts the error."
+        )
+
+    def _points_that_resolve(self, x: Field) -> int | None:
+        """Doubles the grid until a solve succeeds, as long as such trials are cheap."""
+        if has_user_code(self):  # It may read arrays that fit no other grid.
+            return None
+        trial = self
+        while (2 * trial.num_points) ** self.num_dims <= _MAX_TRIAL_POINTS:
+            trial = trial.finer()
+            if jnp.isfinite(trial(resample(x, trial.shape[-self.num_dims :]))).all():
+                return trial.num_points
+        return None
 
 
-def _count_steps(prepared: AbstractOracle, x: Field) -> Int[Array, ""]:
+def _measure_dropped_forcing(equation: AbstractSpectralPDE) -> Float[Array, ""]:
+    return equation._dropped_forcing(equation._fourier_grid(float))
+
+
+def _run_prepared(prepared: AbstractOracle, x: Field) -> _Outcome:
     equation: Any = prepared
     while isinstance(equation, AbstractWrapper):
         equation = equation.oracle
-    _, num_steps = equation._integrate(x, forward_mode=False)
-    return num_steps
+    return equation._integrate(x, forward_mode=False)
 
 
 @prepare.register
@@ -326,9 +445,7 @@ def _prepare_equation(equation: AbstractSpectralPDE, xs: Field) -> AbstractOracl
 
 def _all_terms(equation: AbstractSpectralPDE, x: Field) -> tuple:
     check_input_shape(equation, x, equation.shape)
-    grid = FourierGrid(
-        equation.num_dims, equation.num_points, jnp.asarray(equation.length, x.dtype)
-    )
+    grid = equation._fourier_grid(x.dtype)
     u_hat = grid.to_spectral(x)
     terms = (equation.linear(grid), equation.nonlinear(u_hat, grid), equation.source(grid))
     if equation.dt is not None or type(equation).max_step is AbstractSpectralPDE.max_step:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..core.norms import nonzero
 from .reductions import largest_magnitude, sums
+from .resolution import Crowding, CutoffWatch
 
 State = Float[Array, "2 *modes"]
 Error = Float[Array, " *modes"]  # The size of the error estimate in each mode.
@@ -39,9 +40,8 @@ class _Powers(NamedTuple):
     error: Float[Array, " *modes"]
 
 
-def _block_powers(y0: State, y1: State, y_error: Error) -> _Powers:
+def _block_powers(y0: State, y1: State, y_error: Error, scale: Float[Array, ""]) -> _Powers:
     """The powers of each mode, on a common scale."""
-    scale = _common_scale(y0, y1)
     return _Powers(
         before=_power(scale * y0),
         after=_power(scale * y1),
@@ -71,6 +71,8 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
     Lengths are rounded down to a fixed set of values, so they are piecewise constant in the input.
     The derivative with the steps held fixed is then the derivative of the whole solve.
 
+    Its state is the record for the estimate of the grid's error, if there is a `watch`.
+
     Attributes:
         end: The final time.
         growth_rate: The real part of L, for each mode.
@@ -78,6 +80,7 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
         max_step: The stability limit on one ETDRK4 step from a state.
         max_steps: The most ETDRK4 steps in the solve.
         finite_start: Whether the initial state is finite. If not, the solve stops after one block.
+        watch: What measures the power near the cutoff. It has no effect on the steps.
     """
 
     end: Time
@@ -86,6 +89,7 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
     max_step: Callable[[State], Time]
     max_steps: int
     finite_start: Bool[Array, ""]
+    watch: CutoffWatch | None
 
     def wrap(self, direction: Any) -> Self:
         return self
@@ -100,14 +104,18 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
         args: Any,
         func: Any,
         error_order: Any,
-    ) -> tuple[Time, None]:
+    ) -> tuple[Time, Crowding | None]:
         slope = terms.vf(t0, y0, args)
         scale = _common_scale(y0, slope)
         size, rate = sums((_power(scale * y0), _power(scale * slope)))
         time_scale = jnp.sqrt(size / rate)
         length = 2 * STEPS_PER_BLOCK * self.tolerance**0.25 * time_scale
-        length = jnp.where(length > 0, length, self.end)
-        return self._end_of_block(t0, length, y0), None
+        # A forced state that starts near zero changes fast for its size, but is not hard to follow.
+        shortest = self.end * (STEPS_PER_BLOCK / self.max_steps)
+        length = jnp.where(length > 0, jnp.maximum(length, shortest), self.end)
+        stable_step = self._stable_step(y0)
+        crowding = None if self.watch is None else Crowding(jnp.zeros_like(self.end), stable_step)
+        return self._end_of_block(t0, length, stable_step), crowding
 
     @eqx.filter_jit  # Diffrax traces a step three times.
     def adapt_step_size(
@@ -119,13 +127,15 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
         args: Any,
         y_error: Any,
         error_order: Any,
-        controller_state: None,
-    ) -> tuple[Array, Time, Time, bool, None, diffrax.RESULTS]:
+        controller_state: Crowding | None,
+    ) -> tuple[Array, Time, Time, bool, Crowding | None, diffrax.RESULTS]:
         length = t1 - t0
-        powers = _block_powers(y0, y1_candidate, y_error)
+        scale = _common_scale(y0, y1_candidate)
+        powers = _block_powers(y0, y1_candidate, y_error, scale)
+        watched = None if self.watch is None else self.watch.powers(powers.after, scale, t1)
         # The same error would count differently in the next block, which ends later.
-        totals_now, totals_later = sums(
-            (self._weigh(powers, t1, length), self._weigh(powers, t1 + length, length))
+        totals_now, totals_later, watched = sums(
+            (self._weigh(powers, t1, length), self._weigh(powers, t1 + length, length), watched)
         )
         ratio_now = _block_error(totals_now) / self.tolerance
         ratio_later = _block_error(totals_later) / self.tolerance
@@ -134,14 +144,21 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
 
         next_ratio = jnp.where(accept, ratio_later, ratio_now)
         next_length = length * jnp.clip(0.9 * next_ratio**-0.25, 0.2, 4)
-        stop = self._end_of_block(start, next_length, jnp.where(accept, y1_candidate, y0))
+        stable_step = self._stable_step(jnp.where(accept, y1_candidate, y0))
+        stop = self._end_of_block(start, next_length, stable_step)
+
+        crowding = None
+        if controller_state is not None and watched is not None:
+            piled_up, total = watched
+            added = jnp.where(accept, length * jnp.maximum(piled_up, 0) / nonzero(total), 0)
+            crowding = Crowding(controller_state.piled_up + added, stable_step)
 
         # Give up at once on steps so short that even a hundredfold recovery would not finish.
         reach = (stop - start) * (100.0 * self.max_steps / STEPS_PER_BLOCK)
         can_finish = (reach >= self.end - start) & self.finite_start
         result = RESULTS.where(can_finish, RESULTS.successful, RESULTS.max_steps_reached)
         made_jump = False
-        return accept, start, stop, made_jump, None, result
+        return accept, start, stop, made_jump, jax.lax.stop_gradient(crowding), result
 
     def _weigh(self, powers: _Powers, t: Time, length: Time) -> _Powers:
         """The powers of a block that ends at t, as they would show at the final time.
@@ -158,9 +175,12 @@ class AdaptiveSteps(diffrax.AbstractStepSizeController):
             error=jnp.maximum(surviving, passed_on) ** 2 * powers.error,
         )
 
-    def _end_of_block(self, start: Time, length: Time, y: State) -> Time:
-        """When a block from the state y should end, if accuracy allows it this length."""
-        stable_step = jax.lax.stop_gradient(self.max_step(jax.lax.stop_gradient(y)))
+    def _stable_step(self, y: State) -> Time:
+        step = jax.lax.stop_gradient(self.max_step(jax.lax.stop_gradient(y)))
+        return jnp.asarray(step, self.end.dtype)
+
+    def _end_of_block(self, start: Time, length: Time, stable_step: Time) -> Time:
+        """When a block should end, if accuracy allows it this length."""
         length = jnp.minimum(length, STEPS_PER_BLOCK * stable_step)
         level = jnp.floor(_LENGTHS_PER_OCTAVE * jnp.log2(length / self.end))
         length = self.end * jnp.exp2(level / _LENGTHS_PER_OCTAVE)
@@ -212,7 +232,8 @@ class FixedSteps(diffrax.AbstractStepSizeController):
         error_order: Any,
         controller_state: Float[Array, ""],
     ) -> tuple[bool, Time, Time, bool, Float[Array, ""], diffrax.RESULTS]:
-        totals = sums(_block_powers(y0, y1_candidate, y_error))
+        scale = _common_scale(y0, y1_candidate)
+        totals = sums(_block_powers(y0, y1_candidate, y_error, scale))
         is_stable = _block_error(totals) < _UNSTABLE_ERROR
         result = RESULTS.where(is_stable, RESULTS.successful, RESULTS.nonfinite)
         next_block = controller_state + 1

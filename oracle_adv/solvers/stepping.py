@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -12,15 +12,32 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Int, PyTree
 
 from ..core import trees
-from ..core.status import Solution, Status, first_failure, require
+from ..core.status import Status, first_failure, require
 from .etdrk4 import ETDRK4, to_complex, to_real
 from .fourier_grid import Spectrum
+from .resolution import Crowding, CutoffWatch
 from .step_control import RESULTS, STEPS_PER_BLOCK, AdaptiveSteps, Error, FixedSteps, State, Time
 
 
 def fixed_step_count(time: float, dt: float) -> int:
     """The fewest equal steps that are no longer than `dt`, up to rounding."""
     return math.ceil(time / dt * (1 - 1e-7))
+
+
+class Integrated(NamedTuple):
+    """The result of `integrate`.
+
+    Attributes:
+        u_hat: The modes at the final time.
+        status: Whether the steps reached that time.
+        num_steps: The number of ETDRK4 steps that were tried.
+        crowding: The record for the estimate of the grid's error, if there was a `watch`.
+    """
+
+    u_hat: Spectrum
+    status: Int[Array, ""]
+    num_steps: Int[Array, ""]
+    crowding: Crowding | None
 
 
 def integrate(
@@ -35,13 +52,12 @@ def integrate(
     max_steps: int,
     checkpoints: int,
     forward_mode: bool,
-) -> tuple[Solution, Int[Array, ""]]:
+    watch: CutoffWatch | None,
+) -> Integrated:
     """Solves du/dt = linear * u + nonlinear(u), from the modes `u_hat` at time 0.
 
-    The keywords are the methods and fields of `AbstractSpectralPDE` with the same names.
-
-    Returns:
-        The modes at `time` with their status, and the number of ETDRK4 steps that were tried.
+    The keywords are the methods and fields of `AbstractSpectralPDE` with the same names. Only
+    adaptive steps take a `watch`.
     """
     # Under `jit` these are traced once, however often they are called. Without `inline`, a gradient
     # under `vmap` would copy the stored stages into another order of axes and back.
@@ -62,6 +78,7 @@ def integrate(
             max_step=lambda y: max_step(to_complex(y)),
             max_steps=max_steps,
             finite_start=finite_start,
+            watch=watch,
         )
     else:
         num_steps = fixed_step_count(time, dt)
@@ -85,6 +102,7 @@ def integrate(
         t1=end,
         dt0=None,
         y0=y0,
+        saveat=diffrax.SaveAt(t1=True, controller_state=watch is not None),
         stepsize_controller=controller,
         adjoint=adjoint,
         max_steps=max_blocks,
@@ -95,7 +113,12 @@ def integrate(
         require(finite_start, Status.INVALID_INPUT),
         require(solution.result == RESULTS.successful, failure),
     )
-    return Solution(to_complex(solution.ys[0]), status), solution.stats["num_steps"] * substeps
+    return Integrated(
+        u_hat=to_complex(solution.ys[0]),
+        status=status,
+        num_steps=solution.stats["num_steps"] * substeps,
+        crowding=jax.lax.stop_gradient(solution.controller_state),
+    )
 
 
 class _Blocks(diffrax.AbstractWrappedSolver):

@@ -318,7 +318,7 @@ class TestWithoutAVjp:
 
 def test_verification_tells_the_solvers_error_from_the_models(key):
     xs = np.float32([smooth_noise(seed, 32, 0.08) for seed in range(3)])
-    oracle = oa.Burgers(32, viscosity=0.01)
+    oracle = oa.Burgers(32, viscosity=0.01, grid_tolerance=None)
     truth = oa.Resampled(oa.Burgers(256, viscosity=0.01), 32)
     options = {"key": key, "rule": oa.Replace(), "steps": 1}
     # Against a model that is right, all of the gap is the coarse solver's.

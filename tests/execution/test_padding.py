@@ -16,7 +16,7 @@ ORACLES = {
     "function": oa.FunctionOracle(jnp.sin),
     "external": oa.ExternalOracle(np.sin, lambda x, w: np.cos(x) * w),
     "black box": oa.ExternalOracle(np.sin),
-    "Burgers": oa.Burgers(8, viscosity=0.1, time=0.1),
+    "Burgers": oa.Burgers(8, viscosity=0.1, time=0.1, grid_tolerance=0.5),
 }
 
 

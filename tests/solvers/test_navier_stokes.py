@@ -32,6 +32,7 @@ def test_the_default_forcing_spins_up_a_fluid_at_rest():
     for options in ({}, {"forcing": forcing}):
         oracle = oa.NavierStokes(16, viscosity=1e-3, time=2.0, **options)
         assert gap(oracle(np.zeros((16, 16), np.float32)), expected) < 1e-5
+        assert gap(oracle(np.float32(1e-12 * np.sin(x))), expected) < 1e-5
 
 
 def test_the_sign_of_the_advection():
@@ -66,7 +67,8 @@ def test_default_steps_hold_to_the_papers_final_time(x64):
 
 @pytest.mark.parametrize("n", [16, 15])
 def test_derivatives(n, x64):
-    check_derivatives(oa.NavierStokes(n, viscosity=1e-3, time=2.0), 5 * vorticity(n, np.float64))
+    oracle = oa.NavierStokes(n, viscosity=1e-3, time=2.0, grid_tolerance=None)
+    check_derivatives(oracle, 5 * vorticity(n, np.float64))
 
 
 def test_the_papers_problem_differentiates_in_under_512_mib():
