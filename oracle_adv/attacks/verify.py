@@ -12,7 +12,7 @@ from ..core.norms import norm
 from ..execution.chunks import map_samples
 from ..execution.tracing import trace_scope
 from ..oracles.calls import checked_solve
-from ..oracles.error_operator import residual
+from ..oracles.error_operator import residual, scale_within_mask
 from ..oracles.protocol import AbstractOracle, prepare
 from .result import AttackResult
 
@@ -105,6 +105,7 @@ def _verify_one(
     reference, output_scale = shared
     solution = checked_solve(reference, x)
     _, truth = reference.split(x, solution.value)
+    output_scale = scale_within_mask(reference, output_scale, truth)
     return Verification(
         indices=jnp.asarray(case.index),
         model_error=case.error,

@@ -48,6 +48,18 @@ def scaled(output: PyTree[Array], scale: PyTree) -> PyTree[Array]:
     return jax.tree.map(jnp.divide, output, trees.broadcast_like(scale, output, "output_scale"))
 
 
+def scale_within_mask(oracle: AbstractOracle, scale: PyTree, target: PyTree[Array]) -> PyTree:
+    """An `output_scale` that also leaves out the entries that the solver's own mask does."""
+    mask = tasks.output_mask_of(oracle)
+    if mask is None or target is None:
+        return scale
+    return jax.tree.map(
+        lambda counts, divisor: jnp.where(counts != 0, divisor, jnp.inf),
+        trees.broadcast_like(mask, target, "output_mask"),
+        trees.broadcast_like(1 if scale is None else scale, target, "output_scale"),
+    )
+
+
 class Evaluation(eqx.Module):
     """The model and the oracle at one input.
 
@@ -317,7 +329,9 @@ class ErrorOperator(eqx.Module):
             model_input=parts.model_input,
             prediction=trees.cast(parts.prediction, dtype),
             target=trees.cast(parts.target, dtype),
-            scale=trees.cast(self.output_scale, dtype),
+            scale=trees.cast(
+                scale_within_mask(self.oracle, self.output_scale, parts.target), dtype
+            ),
             status=status,
         )
 

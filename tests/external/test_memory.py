@@ -1,6 +1,7 @@
 """Solves are kept, counted and limited, and outputs with gaps never pass for results."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import gap
@@ -115,6 +116,17 @@ def test_missing_entries_fail_unless_the_output_mask_covers_them(solver):
         assert not oa.label(oracle, XS).ok.any() and "output_mask" in oracle.explain(XS[0])
     pairs = oa.label(oa.ExternalOracle(solver, output_mask=SEA), XS)
     assert pairs.ok.all() and np.array_equal(pairs.labels, SEA * np.sin(XS))
+
+
+def test_an_attack_leaves_out_the_entries_that_the_solver_does():
+    def model(x):  # It is wrong by x[1] at sea, and by far more on land.
+        return x + jnp.array([100 * x[0], x[1], 0], x.dtype)
+
+    oracle = oa.ExternalOracle(lambda x: np.where(SEA, x, np.nan), output_mask=SEA)
+    result = oa.attack(model, oracle, XS, oa.LpBall(0.05), key=KEY, steps=5)
+    assert gap(result.error, XS[:, 1] + 0.05) < 1e-3
+    verified = oa.verify(oracle, result, worst=1, reference=oracle)
+    assert gap(verified.verified_error, result.error[-1:]) < 1e-6
 
 
 def test_a_solver_without_a_return_and_a_mask_that_does_not_fit_are_named():
