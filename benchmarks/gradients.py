@@ -6,135 +6,166 @@ Errors are the largest over the first 50 samples, relative to a converged float6
 accelerator the batches are larger.
 """
 
-import dataclasses
-import itertools
+import functools
 import sys
+import time
+from typing import NamedTuple
 
-import exponax
 import jax
-import jax.numpy as jnp
 import numpy as np
-from timing import print_header, print_row, race, seconds
+from peers import exponax_burgers, exponax_flow, plain_cg
+from timing import print_header, print_row, race
 
 import oracle_adv as oa
 
 SEED = 2027
 CHECKED = 50
+OURS = "oracle_adv"
 
 
-def batches(on_cpu, on_accelerator):
-    return on_cpu if jax.default_backend() == "cpu" else on_accelerator
+class Contest(NamedTuple):
+    """Some solvers of one problem, a batch of inputs for them, and the solver that judges them."""
+
+    title: str
+    xs: jax.Array
+    solvers: dict
+    reference: oa.AbstractOracle
+    rounds: int
 
 
-def compare(title, xs, solvers, reference, rounds):
-    """The first solver is ours. Each is compiled ahead, so that no long solve is wasted."""
-    with jax.enable_x64():
-        exact = np.stack([reference(np.asarray(x, np.float64)) for x in xs[:CHECKED]])
-    gradients, notes = {}, {}
-    for name, solve in solvers.items():
-
-        def value_and_gradient(x, solve=solve):
-            y, pullback = jax.vjp(solve, x)
-            return y, pullback(y)
-
-        def build(name=name, fn=value_and_gradient):
-            gradients[name] = jax.jit(jax.vmap(fn)).lower(xs).compile()
-
-        compiling = seconds(build)
-        memory = gradients[name].memory_analysis().temp_size_in_bytes / len(xs) / 2**20
-        notes[name] = (f"{compiling:.1f}", f"{memory:.1f}")
-    outputs = {}
-
-    def run(name):
-        outputs[name] = gradients[name](xs)
-        return outputs[name]
-
-    _, times = race({name: lambda name=name: run(name) for name in solvers}, rounds)
-    for name, time in times.items():
-
-        def norms(a):
-            return np.linalg.norm(np.reshape(a, (len(exact), -1)), axis=1)
-
-        error = np.max(norms(np.asarray(outputs[name][0][:CHECKED]) - exact) / norms(exact))
-        ratio = time / times["oracle_adv"]
-        print_row(title, name, f"{1e3 * time:.1f}", f"{ratio:.1f}", f"{error:.0e}", *notes[name])
-
-
-def exponax_burgers(points, steps, conservative):
-    stepper = exponax.stepper.Burgers(
-        1, 2.0, points, 1 / steps, diffusivity=1e-3, conservative=conservative, order=4
-    )
-    return lambda x: exponax.repeat(stepper, steps)(x[None])[0]
-
-
-def plain_cg(oracle):
-    def solve(a):
-        without_source = dataclasses.replace(oracle, source=0.0)
-
-        def matvec(u):
-            return without_source.residual(a, jnp.pad(u, 1))
-
-        ones = jnp.ones((len(a) - 2,) * 2)
-        return jnp.pad(jax.scipy.sparse.linalg.cg(matvec, ones, tol=1e-5)[0], 1)
-
-    return solve
-
-
-def exponax_flow(points, dt, time):
-    derivative = exponax.spectral.build_derivative_operator(2, 1.0, points)
-    advection = exponax.nonlin_fun.VorticityConvection2d(
-        2, points, derivative_operator=derivative, dealiasing_fraction=2 / 3
-    )
-    phase = 2 * jnp.pi * exponax.make_grid(2, 1.0, points).sum(0, keepdims=True)
-    forcing = exponax.fft(0.1 * (jnp.sin(phase) + jnp.cos(phase)))
-    diffusion = 1e-5 * exponax.spectral.build_laplace_operator(derivative)
-    scheme = exponax.etdrk.ETDRK4(dt, diffusion, lambda w: advection(w) + forcing)
-    block = jax.checkpoint(exponax.repeat(scheme.step_fourier, 20))
-    solve = exponax.repeat(block, round(time / dt / 20))
-    # Exponax advects the other way, which transposing undoes.
-    return lambda w: exponax.ifft(solve(exponax.fft(w.T[None])), num_points=points)[0].T
-
-
-def burgers():
-    problem = oa.burgers_problem("paper")
+def burgers(batch, points=1024, viscosity=1e-3):
     solvers = {
-        "oracle_adv": problem.oracle,
-        "paper's set-up": exponax_burgers(1024, 1000, conservative=False),
-        "tuned Exponax": exponax_burgers(1024, 300, conservative=True),
+        OURS: oa.Burgers(points, viscosity=viscosity),
+        "paper's set-up": exponax_burgers(points, viscosity, steps=1000, conservative=False),
+        "tuned Exponax": exponax_burgers(points, viscosity, steps=300, conservative=True),
     }
-    for batch in batches((1, 8, 50), (1, 50, 1350)):
-        xs = problem.sample(jax.random.key(SEED), batch)
-        compare(f"Burgers 1024, batch {batch}", xs, solvers, oa.Burgers(dt=2.5e-4), rounds=7)
+    xs = oa.burgers_problem("paper").sample(jax.random.key(SEED), batch)
+    return Contest(
+        title=f"Burgers {points}, batch {batch}",
+        xs=oa.resample(xs, (points,)),
+        solvers=solvers,
+        reference=oa.Burgers(points, viscosity=viscosity, dt=2.5e-4),
+        rounds=7,
+    )
 
 
-def darcy():
-    for points, batch in itertools.product((85, 211), batches((1, 20), (20, 448))):
-        oracle = oa.Darcy(points)
+def darcy(batch, points=85):
+    oracle = oa.Darcy(points)
 
-        def sample(key, oracle=oracle):
-            spectrum = oa.LaplacianSpectrum(2, 3, np.pi)
-            return oa.threshold(oa.random_field(key, oracle.shape, spectrum, periodic=False), 3, 12)
+    def sample(key):
+        spectrum = oa.LaplacianSpectrum(2, 3, np.pi)
+        return oa.threshold(oa.random_field(key, oracle.shape, spectrum, periodic=False), 3, 12)
 
-        xs = jax.vmap(sample)(jax.random.split(jax.random.key(SEED), batch))
-        solvers = {"oracle_adv": oracle, "paper's set-up": plain_cg(oracle)}
-        compare(f"Darcy {points}, batch {batch}", xs, solvers, oracle, rounds=9)
+    return Contest(
+        title=f"Darcy {points}, batch {batch}",
+        xs=jax.vmap(sample)(jax.random.split(jax.random.key(SEED), batch)),
+        solvers={OURS: oracle, "paper's set-up": plain_cg(oracle)},
+        reference=oracle,
+        rounds=9,
+    )
 
 
-def navier_stokes():
+def navier_stokes(batch):
     problem = oa.navier_stokes_problem("paper")
     solvers = {
-        "oracle_adv": oa.NavierStokes(),
+        OURS: oa.NavierStokes(),
         "oracle_adv, as a Rollout": lambda x: problem.oracle(x).target,
-        "paper's set-up": exponax_flow(256, 0.005, 19),
-        "tuned Exponax": exponax_flow(256, 0.01, 19),
+        "paper's set-up": exponax_flow(256, dt=0.005, time=19),
+        "tuned Exponax": exponax_flow(256, dt=0.01, time=19),
     }
-    for batch in batches((1,), (1, 16)):
-        xs, title = problem.sample(jax.random.key(SEED), batch), f"Navier-Stokes 256, batch {batch}"
-        compare(title, xs, solvers, oa.NavierStokes(dt=0.005), rounds=3)
+    return Contest(
+        title=f"Navier-Stokes 256, batch {batch}",
+        xs=problem.sample(jax.random.key(SEED), batch),
+        solvers=solvers,
+        reference=oa.NavierStokes(dt=0.005),
+        rounds=3,
+    )
+
+
+def contests(name):
+    """The contests of one problem, at the batch sizes that suit this machine."""
+    on_cpu = jax.default_backend() == "cpu"
+    if name == "burgers":
+        return [burgers(batch) for batch in ((1, 8, 50) if on_cpu else (1, 50, 1350))]
+    if name == "darcy":
+        batches = (1, 20) if on_cpu else (20, 448)
+        return [darcy(batch, points) for points in (85, 211) for batch in batches]
+    return [navier_stokes(batch) for batch in ((1,) if on_cpu else (1, 16))]
+
+
+def compile_gradient(solve, xs):
+    """The program for the solutions and their gradients, and the seconds that it took to build."""
+
+    def value_and_gradient(x):
+        y, pullback = jax.vjp(solve, x)
+        return y, pullback(y)
+
+    start = time.perf_counter()
+    program = jax.jit(jax.vmap(value_and_gradient)).lower(xs).compile()
+    return program, time.perf_counter() - start
+
+
+def largest_error(values, exact):
+    def norms(batch):
+        return np.linalg.norm(batch.reshape(len(exact), -1), axis=1)
+
+    return float(np.max(norms(np.asarray(values[: len(exact)]) - exact) / norms(exact)))
+
+
+def prepare(contest):
+    """The compiled program of each solver, and the exact solutions."""
+    programs = {
+        name: compile_gradient(solve, contest.xs) for name, solve in contest.solvers.items()
+    }
+    with jax.enable_x64():
+        inputs = np.asarray(contest.xs[:CHECKED], np.float64)
+        return programs, np.asarray(oa.label(contest.reference, inputs).labels)
+
+
+def measure(contest, programs, exact):
+    """A record for each solver."""
+    xs = contest.xs
+    values = {}
+
+    def run(name):
+        program, _ = programs[name]
+        values[name], gradients = program(xs)
+        return gradients
+
+    _, times = race({name: functools.partial(run, name) for name in programs}, contest.rounds)
+    return [
+        {
+            "work": contest.title,
+            "solver": name,
+            "seconds": times[name],
+            "over_ours": times[name] / times[OURS],
+            "error": largest_error(values[name], exact),
+            "compile_seconds": compile_seconds,
+            "bytes_per_sample": program.memory_analysis().temp_size_in_bytes / len(xs),
+        }
+        for name, (program, compile_seconds) in programs.items()
+    ]
+
+
+def print_columns():
+    print_header("Gradient", "Solver", "ms", "Over ours", "Error", "Compile, s", "MiB a sample")
+
+
+def print_record(record):
+    print_row(
+        record["work"],
+        record["solver"],
+        f"{1e3 * record['seconds']:.1f}",
+        f"{record['over_ours']:.1f}",
+        f"{record['error']:.0e}",
+        f"{record['compile_seconds']:.1f}",
+        f"{record['bytes_per_sample'] / 2**20:.1f}",
+    )
 
 
 if __name__ == "__main__":
-    benchmarks = {"burgers": burgers, "darcy": darcy, "navier-stokes": navier_stokes}
-    print_header("Gradient", "Solver", "ms", "Over ours", "Error", "Compile, s", "MiB a sample")
-    for name in sys.argv[1:] or benchmarks:
-        benchmarks[name]()
+    print_columns()
+    for name in sys.argv[1:] or ("burgers", "darcy", "navier-stokes"):
+        for contest in contests(name):
+            for record in measure(contest, *prepare(contest)):
+                print_record(record)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,8 @@ def main(args: Sequence[str] | None = None) -> None:
         gc.freeze()
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
+        # JAX would claim three quarters of a GPU's memory, which a PyTorch model may need.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     # As a decorator, the cache is opened only once the arguments are parsed.
     commands = {

@@ -31,6 +31,7 @@ from .devices import (
     unplaced,
 )
 from .jaxprs import summarise
+from .memory import TooLargeError, least_bytes, require_room
 from .stages import compile_in_stages, compile_whole
 from .switches import has_direct_host, host_switches, only_if
 from .tracing import cache_for, collector_paused, is_transforming, separate_arrays, trace_scope
@@ -68,7 +69,9 @@ def default_chunk_size(xs: PyTree[Array], shared: Any = None) -> int:
     size, entries = batch_size(xs, "xs"), sample_size(xs)
     switches = host_switches(shared)
     if jax.default_backend() != "cpu":
-        chunk = min(size, _ACCELERATOR_ENTRIES // entries)
+        # Powers of two let similar batches share one compilation.
+        fits = math.floor(math.log2(_ACCELERATOR_ENTRIES / entries))
+        chunk = 2 ** max(0, min(math.ceil(math.log2(size)), fits))
     elif size == 1:
         chunk = 1
     else:
@@ -103,6 +106,7 @@ def map_samples(
         xs: The inputs, with the batch on the leading axis.
         *rest: More arguments with that axis.
         chunk_size: The samples that one core or device takes at once, or `None` for the default.
+            On a single device it is lowered if the compiled program would not fit in memory.
         devices: To share the samples between.
         fixed_size: Whether every call will have a batch of this size. A chunk is then no larger
             than it needs to be.
@@ -126,13 +130,20 @@ def map_samples(
         chunk = min(chunk, share)
     elif mesh is not None and chunk_size is None:
         chunk = min(chunk, 2 ** math.ceil(math.log2(share)))
-    width = chunk * count(mesh)
-    rows = np.arange(math.ceil(size / width) * width, dtype=np.int32).reshape(-1, width)
+
+    def rows_of(chunk: int) -> Int[np.ndarray, "chunks width"]:
+        width = chunk * count(mesh)
+        return np.arange(math.ceil(size / width) * width, dtype=np.int32).reshape(-1, width)
 
     with explaining_scalar_samples(xs):
         if is_traced:
-            return _map_traced(fn, shared, batch, rows, mesh)
-        results = _map_from_host(fn, shared, batch, rows, mesh, staged=staged)
+            return _map_traced(fn, shared, batch, rows_of(chunk), mesh)
+        while True:
+            try:
+                results = _map_from_host(fn, shared, batch, rows_of(chunk), mesh, staged=staged)
+                break
+            except TooLargeError as error:
+                chunk = error.smaller(chunk)
     return results if on_host else jax.device_put(results)
 
 
@@ -207,10 +218,15 @@ def _map_from_host(
             return gather(cache.call(_run_host_chunk, fn, shared, chunk, mesh), mesh)
 
     else:
+        can_shrink = rows.shape[1] > 1
         with collector_paused():
             traced = cache.trace(_run_host_chunk, fn, shared, _take_chunk(batch, rows[0]), mesh)
             staged = staged or summarise(traced.jaxpr).has_host_call
+            if can_shrink:
+                require_room(least_bytes(traced.jaxpr), device)
             program = (compile_in_stages if staged else compile_whole)(traced.jaxpr, device)
+        if can_shrink:
+            require_room(program.working_bytes, device)
         workers = count_side_by_side(summarise(traced.jaxpr), program.working_bytes)
         shared_arrays = place(separate_arrays(shared)[1], device)
 

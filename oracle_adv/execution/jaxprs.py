@@ -31,6 +31,7 @@ _EQUINOX_ERRORS = inspect.getmodule(eqx.error_if)
 _HOST_CALL = "host_call"  # Our name for a `pure_callback` of a `HostCall`.
 _CALLBACKS = {"pure_callback", "io_callback", _HOST_CALL}
 _CALLS_OUT = _CALLBACKS | {"debug_callback", "debug_print", "ffi_call"}
+_UNFUSED = {"conv_general_dilated", "dot_general", "fft"}
 _FACTORISATIONS = {
     "cholesky",
     "eig",
@@ -64,12 +65,15 @@ class Summary:
         operations: The names of all its operations, nested ones included.
         size: The number of those operations.
         factorises_batch: Whether it factorises several matrices in one operation.
+        largest_bytes: The size of the largest array that a matrix product, a convolution or an FFT
+            gives. Other results may never be stored, since XLA fuses their operations.
     """
 
     structure: tuple[Hashable, ...]
     operations: frozenset[str]
     size: int
     factorises_batch: bool
+    largest_bytes: int
 
     @property
     def calls_back(self) -> bool:
@@ -134,6 +138,7 @@ class _Summariser:
         self.nested: list[Summary] = []
         self.operations: set[str] = set()
         self.factorises_batch = False
+        self.largest_bytes = 0
 
     def run(self, program: ClosedJaxpr | Jaxpr) -> Summary:
         is_closed = isinstance(program, ClosedJaxpr)
@@ -149,6 +154,7 @@ class _Summariser:
             operations=frozenset(self.operations.union(*(n.operations for n in self.nested))),
             size=len(jaxpr.eqns) + sum(nested.size for nested in self.nested),
             factorises_batch=self.factorises_batch or any(n.factorises_batch for n in self.nested),
+            largest_bytes=max([self.largest_bytes, *(n.largest_bytes for n in self.nested)]),
         )
 
     def _define(self, variables: list[Any]) -> Hashable:
@@ -174,6 +180,9 @@ class _Summariser:
             parameters = {"jaxpr": expand(equation)}
         if name in _FACTORISATIONS and np.prod(equation.invars[0].aval.shape[:-2]) > 1:  # pyright: ignore
             self.factorises_batch = True
+        if name in _UNFUSED:
+            result = like_variable(equation.outvars[0])
+            self.largest_bytes = max(self.largest_bytes, result.size * result.dtype.itemsize)
         self.operations.add(name)
         described = tuple(
             (key, self._parameter(value))

@@ -101,7 +101,7 @@ class _Runner:
             return _to_numpy(self._run(self._tensors(x)))
 
     def record(self, x: PyTree) -> tuple[PyTree, "_Graph"]:
-        with self.torch.inference_mode(False), self.torch.enable_grad():
+        with self.torch.inference_mode(False), self.torch.enable_grad(), self._with_derivatives():
             inputs = jax.tree.map(lambda tensor: tensor.requires_grad_(), self._tensors(x))
             outputs = self._run(inputs)
         return _to_numpy(outputs), _Graph(inputs, outputs)
@@ -116,6 +116,13 @@ class _Runner:
             gradient = self._pull_back(graph, w, create_graph=True)
         transposed = _Graph(inputs=w, outputs=gradient)
         return _to_numpy(self._pull_back(transposed, self._like(v, gradient)))
+
+    def _with_derivatives(self) -> contextlib.AbstractContextManager:
+        """Avoids cuDNN for recurrent layers, which it cannot differentiate in evaluation mode."""
+        parts = self.module.modules() if is_torch(self.module) else ()
+        if any(isinstance(part, self.torch.nn.RNNBase) for part in parts):
+            return self.torch.backends.cudnn.flags(enabled=False)
+        return contextlib.nullcontext()
 
     def _pull_back(self, graph: "_Graph", w: PyTree, *, create_graph: bool = False) -> PyTree:
         pairs = zip(jax.tree.leaves(graph.outputs), jax.tree.leaves(w), strict=True)

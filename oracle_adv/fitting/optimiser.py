@@ -165,8 +165,8 @@ def _accumulate(gradient: Float[Array, " *shape"], axes: dict[int, _Axis]) -> di
     accumulated = {}
     for axis, old in axes.items():
         others = [other for other in range(gradient.ndim) if other != axis]
-        covariance = _B2 * old.covariance + jnp.tensordot(gradient, gradient, (others, others))
-        accumulated[axis] = old._replace(covariance=covariance)
+        outer = jnp.tensordot(gradient, gradient, (others, others), precision="highest")
+        accumulated[axis] = old._replace(covariance=_B2 * old.covariance + outer)
     return accumulated
 
 
@@ -199,5 +199,6 @@ def _rotate(
 ) -> Inexact[Array, " *shape"]:
     """Expresses an array in the eigenbases of its axes, or with `back` undoes that."""
     for axis, (_, basis) in axes.items():
-        array = jnp.moveaxis(jnp.tensordot(array, basis, (axis, 1 if back else 0)), -1, axis)
+        rotated = jnp.tensordot(array, basis, (axis, 1 if back else 0), precision="highest")
+        array = jnp.moveaxis(rotated, -1, axis)
     return array

@@ -11,6 +11,7 @@ from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float
 
 from ..core.arguments import check_count
+from ..core.matrices import product
 from ..core.norms import nonzero, norm
 from ..oracles.error_operator import residual
 
@@ -89,7 +90,7 @@ def _translate(field: Channels, goal: Channels, max_shift: float) -> Channels:
         return jnp.fft.fftn(values.astype(complex_dtype), axes=grid_axes)
 
     def phases(shift: Shift) -> Array:
-        turns = jnp.dot(modes.astype(field.dtype), shift)
+        turns = product(jnp.asarray(modes, field.dtype), shift)
         return jnp.exp(-2j * math.pi * turns.astype(complex_dtype))
 
     def unit_spectrum(values: Channels) -> Array:
@@ -108,7 +109,8 @@ def _translate(field: Channels, goal: Channels, max_shift: float) -> Channels:
     def newton_step(_: int, shift: Shift) -> Shift:
         # The Hessian is singular for a field that is constant along an axis.
         inverse = jnp.linalg.pinv(jax.hessian(overlap)(shift), hermitian=True)
-        shift = jnp.clip(shift - inverse @ jax.grad(overlap)(shift), start - cell, start + cell)
+        step = product(inverse, jax.grad(overlap)(shift))
+        shift = jnp.clip(shift - step, start - cell, start + cell)
         return jnp.clip(shift, -max_shift, max_shift)
 
     shift = jax.lax.fori_loop(0, _NEWTON_STEPS, newton_step, start)

@@ -86,6 +86,7 @@ class FourierGrid(eqx.Module):
 
     def to_physical(self, u_hat: Spectrum) -> Field:
         """The field with these modes."""
+        u_hat = self._of_real_field(u_hat)
         for axis in self._axes[:-1]:
             u_hat = self.widen(u_hat, axis)
         shape = (self.num_points,) * self.num_dims
@@ -96,13 +97,19 @@ class FourierGrid(eqx.Module):
         u_hat = jnp.fft.rfftn(u, axes=self._axes)[..., : self.cutoff + 1]
         for axis in self._axes[:-1]:
             u_hat = self.narrow(u_hat, axis)
-        if self.num_dims > 1:
-            # This plane holds each mode and its conjugate. Rounding must not part them, since
-            # their difference is invisible in the field and would grow unchecked.
-            plane = u_hat[..., :1]
-            plane = (plane + _mirror(plane, self._axes[:-1])) * 0.5
-            u_hat = jnp.concatenate([plane, u_hat[..., 1:]], axis=-1)
-        return u_hat * (1 / self.num_points**self.num_dims)
+        return self._of_real_field(u_hat) * (1 / self.num_points**self.num_dims)
+
+    def _of_real_field(self, u_hat: Spectrum) -> Spectrum:
+        """The nearest modes that belong to a real field. In one dimension, mode 0 becomes real.
+
+        Where the last mode number is 0, a spectrum holds each mode and also its conjugate. Rounding
+        must not part them, since their difference is invisible in the field and would grow
+        unchecked. An inverse real FFT on a CPU ignores that difference, but one on a GPU need not.
+        The gradient of a real FFT is such an inverse, so both transforms pass through here.
+        """
+        plane, others = jnp.split(u_hat, [1], axis=-1)
+        plane = (plane + _mirror(plane, self._axes[:-1])) * 0.5
+        return jnp.concatenate([plane, others], axis=-1)
 
     def pointwise(self, fn: Callable[[Field], Field], u_hat: Spectrum) -> Spectrum:
         """The modes of `fn(u)`, for a function that treats all points alike.
