@@ -18,7 +18,7 @@ from oracle_adv.cli.messages import Switch, spelled_as
 from oracle_adv.cli.options import PROBLEMS
 from oracle_adv.core.errors import Argument, ArgumentError
 from oracle_adv.execution.stages import forget_programs
-from oracle_adv.storage.atomic import claim_folder
+from oracle_adv.storage.folders import claim_results
 from oracle_adv.training.run import Run
 
 
@@ -151,7 +151,7 @@ def test_two_files_of_one_name_stay_apart(project, capsys):
         )
     command(
         "audit --model old/net.py:f new/net.py:f --oracle my_project:solver "
-        "--inputs xs.npy --radius 0"
+        "--inputs xs.npy --radius 0 --measure relative"
     )
     assert "0.1%" in (printed := capsys.readouterr().out) and "400%" in printed
 
@@ -219,7 +219,7 @@ def test_an_argument_is_spelled_as_its_option(argument, spelling):
 
 def test_errors_with_arguments_keep_their_builtin_types(project):
     with pytest.raises(FileExistsError, match=r"holds xs.npy.*`overwrite=True`\.$") as raised:
-        claim_folder(project, ["xs.npy"], overwrite=False)
+        claim_results(project, ["xs.npy"], overwrite=False).__enter__()
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
     with pytest.raises(TypeError, match="`oracle` must be"):
         oa.label(np.sin, np.ones((2, 3), np.float32))

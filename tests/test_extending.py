@@ -149,7 +149,12 @@ def test_the_constraint_serves_the_default_source(guide, key):
 
 def test_an_audit_takes_the_constraint(guide):
     xs = 1e-5 * XS
-    report = oa.audit(MODEL, ORACLE, xs, guide.ConservingBall(0.2), check=False, progress=False)
+    ball = guide.ConservingBall(0.2)
+
+    def norm(prediction, target):
+        return jnp.linalg.norm(prediction - target)
+
+    report = oa.audit(MODEL, ORACLE, xs, ball, measure=norm, check=False, progress=False)
     sweep = report.models["model"].sweep
     radii = np.array([0.025, 0.05, 0.1, 0.2])
     errors = [np.mean(result.error) for result in sweep.results]

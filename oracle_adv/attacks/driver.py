@@ -191,3 +191,9 @@ def plan_search(
         steps=DEFAULT_STEPS if steps is None else steps,
         history=history,
     )
+
+
+def fewest_solves(error: ErrorOperator, objective: AbstractObjective, *, size: int) -> int:
+    """The solves of the shortest search that is worth running, on inputs of this size."""
+    landscape = Landscape(error, objective, directions=min(size, _FEWEST_DIRECTIONS))
+    return _FEWEST_STEPS * landscape.solves + 2  # The clean input and the result take one each.

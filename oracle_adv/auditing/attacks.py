@@ -1,150 +1,168 @@
-"""The stages of an audit that attack: at the whole radius, and then at smaller ones."""
+"""The stages of an audit that search: screening, the full attack, and the smaller radii."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-import jax
 import numpy as np
+from jaxtyping import Int
 
-from ..attacks.driver import attack
 from ..attacks.result import AttackResult
 from ..core import trees
+from ..core.status import Status
+from ..metrics.scores import Cases, Judge, worst_of_each
 from ..metrics.sweep import BudgetSweep, never_falling
-from ..oracles.protocol import prepare
+from . import gradient_search as searching
+from .gradient_search import Searches
 from .limits import Limits
-from .plan import SMALLER_BUDGETS, Plan, plan_attacks
+from .sampling import Design, sample_changes
 from .setup import Indices, Setup
+
+T = TypeVar("T")
+
+SMALLER_BUDGETS = (1 / 2, 1 / 4, 1 / 8)  # The sweep's other radii, as shares of the constraint's.
 
 
 @dataclasses.dataclass(frozen=True)
-class Attacks:
-    """Each model's attack at the whole radius.
+class Screening:
+    """What a brief search around many inputs found for one model, in the order of the inputs.
 
     Attributes:
-        plan: The length of each attack, and the costs of the later stages.
-        batches: The inputs of each call of `attack`, as indices, in the order of the calls.
-        results: Each model's results, with the samples in the order of `indices`.
+        random: The worst random change of each input.
+        worst: The worst of those and of the brief attacks.
+        status: `OK` where every brief attack was able to search.
     """
 
-    plan: Plan
-    batches: list[Indices]
-    results: Mapping[str, AttackResult]
-
-    @property
-    def indices(self) -> Indices:
-        """The inputs that were attacked, in increasing order."""
-        return np.sort(np.concatenate(self.batches))
+    random: Cases
+    worst: Cases
+    status: Int[np.ndarray, " samples"]
 
 
-def attack_at_full_radius(
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """One model's attacks at each radius, smallest first.
+
+    Attributes:
+        attacks: The results. Each sample has the worst point of any radius so far.
+        cases: Those points, scored.
+    """
+
+    attacks: BudgetSweep
+    cases: tuple[Cases, ...]
+
+
+def most_promising(cases: Mapping[str, Cases], among: Indices) -> Indices:
+    """Some inputs in order of their errors. The models take turns to name their next worst."""
+    rankings = [among[found.at(among).scores.worst_first()] for found in cases.values()]
+    in_turn = np.stack(rankings, axis=1).ravel()
+    return np.array(list(dict.fromkeys(in_turn)), among.dtype)
+
+
+def screen(
     setup: Setup,
     limits: Limits,
-    candidates: Indices,
+    judge: Judge,
+    design: Design,
+    searches: Mapping[str, Searches],
+    samples: Indices,
     *,
-    steps: int | None,
-    shifted_inputs: int,
-) -> Attacks:
-    """Attacks as many of the candidates as the limits allow, first ones first.
+    solves_per_input: int,
+    reserve: int,
+) -> dict[str, Screening]:
+    """Tries random changes and brief attacks on the inputs in turn, until `reserve` is left."""
 
-    The first batch is always attacked, however little time is left.
+    def screen_batch(batch: Indices) -> dict[str, Screening]:
+        random = sample_changes(setup, limits, judge, design, batch)
+        return {
+            name: attack_briefly(setup, limits, judge, searches[name], random[name])
+            for name in setup.models
+        }
+
+    parts = _in_batches(setup, limits, screen_batch, samples, solves_per_input, reserve=reserve)
+    if not parts:
+        return {}
+    return {name: _join_screenings([part[name] for part in parts]) for name in setup.models}
+
+
+def attack_briefly(
+    setup: Setup, limits: Limits, judge: Judge, searches: Searches, random: Cases
+) -> Screening:
+    """Adds one model's brief attacks to the random changes of some inputs."""
+    worst, status = random, np.zeros(len(random.sample), np.int32)
+    for search in searches.brief:
+        result = searching.run(setup, limits, search, random.sample, stage="screening")
+        worst = worst_of_each(worst, searching.as_cases(judge, random.sample, result))
+        # A model that overflows is a finding, and no failure of the search.
+        failed = (status == Status.OK) & (result.status != Status.MODEL_NONFINITE)
+        status = np.where(failed, result.status, status)
+    return Screening(random=random, worst=worst, status=status)
+
+
+def _join_screenings(parts: list[Screening]) -> Screening:
+    joined = trees.concatenate([(part.random, part.worst, part.status) for part in parts])
+    random, worst, status = trees.take(joined, np.argsort(joined[0].sample))
+    return Screening(random=random, worst=worst, status=status)
+
+
+def attack_in_full(
+    setup: Setup,
+    limits: Limits,
+    searches: Mapping[str, Searches],
+    worst: Mapping[str, Cases],
+    samples: Indices,
+) -> tuple[Indices, dict[str, AttackResult]]:
+    """Goes on from the worst case so far of these inputs, for as many as there is time for.
+
+    Returns:
+        The inputs that were attacked, in increasing order, and each model's results for them.
     """
-    prepare(setup.oracle, setup.xs)  # After the checks, failures must again name rows of `xs`.
-    plan = plan_attacks(
-        limits,
-        max_samples=len(candidates),
-        steps=steps,
-        num_models=len(setup.models),
-        has_vjp=all(setup.has_vjp.values()),
-        shifted_inputs=shifted_inputs,
-    )
-    at_once = setup.samples_at_once(timed=math.isfinite(limits.max_seconds))
-    batches: list[Indices] = []
-    durations: list[float] = []
-    parts: dict[str, list[AttackResult]] = {name: [] for name in setup.models}
-    for batch in np.split(candidates[: plan.samples], range(at_once, plan.samples, at_once)):
-        if durations and limits.seconds + _next_duration(durations) > limits.max_seconds:
-            break
-        start = limits.seconds
-        for name, model in setup.models.items():
-            result = _attack(setup, limits, plan, model, batch, share=1, stage="the attack")
-            parts[name].append(result)
-        batches.append(batch)
-        durations.append(limits.seconds - start)
 
-    solves = [len(setup.models) * len(batch) * plan.costs.attack for batch in batches]
-    _update_speed(limits, durations, solves)
-    left_out = len(candidates) - sum(map(len, batches))
-    if left_out:
-        limits.skipped.append(f"the attack on {left_out} of {len(candidates)} inputs")
-    results = {name: _join(parts[name], batches) for name in setup.models}
-    return Attacks(plan=plan, batches=batches, results=results)
+    def attack_batch(batch: Indices) -> tuple[Indices, dict[str, AttackResult]]:
+        results = {}
+        for name, found in worst.items():
+            start = found.at(batch).inputs
+            search = searches[name].full
+            results[name] = searching.run(
+                setup, limits, search, batch, stage="the attack", init=start
+            )
+        return batch, results
+
+    solves = searching.count_solves(*(each.full for each in searches.values()))
+    parts = _in_batches(setup, limits, attack_batch, samples, solves, always_one=True)
+    attacked, results = trees.concatenate(parts)
+    return trees.take((attacked, results), np.argsort(attacked))
 
 
-def sweep_radii(setup: Setup, limits: Limits, attacks: Attacks) -> dict[str, BudgetSweep]:
-    """Repeats the attacks at each smaller radius that fits, and returns each model's sweep."""
-    solves = len(setup.models) * len(attacks.indices) * attacks.plan.costs.attack
-    by_share = {name: {1.0: result} for name, result in attacks.results.items()}
+def sweep_radii(
+    setup: Setup,
+    limits: Limits,
+    judge: Judge,
+    searches: Mapping[str, Searches],
+    samples: Indices,
+    full: Mapping[str, AttackResult],
+) -> dict[str, Sweep]:
+    """Attacks the same inputs at each smaller radius that fits."""
+    solves = len(samples) * searching.count_solves(*(each.sweep for each in searches.values()))
+    by_share = {name: {1.0: full[name]} for name in setup.models}
     for share in SMALLER_BUDGETS:
         stage = f"the attack at {100 * share:g}% of the budget"
         if _mean_radius(setup, share) == 0 or not limits.start_stage(stage, solves, compiles=False):
             continue
-        for name, model in setup.models.items():
-            parts = [
-                _attack(setup, limits, attacks.plan, model, batch, share=share, stage=stage)
-                for batch in attacks.batches
-            ]
-            by_share[name][share] = _join(parts, attacks.batches)
-    return {name: _as_sweep(setup, results) for name, results in by_share.items()}
+        for name, results in by_share.items():
+            search = searches[name].sweep
+            results[share] = searching.run(setup, limits, search, samples, stage=stage, share=share)
 
-
-def _attack(
-    setup: Setup,
-    limits: Limits,
-    plan: Plan,
-    model: Callable,
-    indices: Indices,
-    *,
-    share: float,
-    stage: str,
-) -> AttackResult:
-    """Attacks one model at some inputs, within a share of each input's radius."""
-    radii = share * setup.radii[indices]
-    if setup.constraint.discrete:
-        radii = np.floor(radii)
-    result = attack(
-        model,
-        setup.oracle,
-        setup.inputs_at(indices),
-        setup.constraint.with_radius(radii),
-        key=setup.keys_at(indices),
-        steps=plan.steps,
-        max_solves=plan.max_solves,
-        output_scale=setup.output_scale,
-        history=True,
-        chunk_size=setup.chunk_size,
-        devices=setup.devices,
-    )
-    result = jax.device_get(result)
-    limits.record(stage, result.num_solves.sum())
-    return result
-
-
-def _next_duration(durations: list[float]) -> float:
-    """The seconds to expect of the next batch. About half of the first one's was compilation."""
-    return durations[0] / 2 if len(durations) == 1 else durations[-1]
-
-
-def _update_speed(limits: Limits, durations: list[float], solves: list[int]) -> None:
-    """The second batch gives the time of a solve. What the first took beyond that was compiling."""
-    if len(durations) > 1:
-        limits.seconds_per_solve = durations[1] / solves[1]
-    limits.compile_seconds = max(durations[0] - limits.seconds_per_solve * solves[0], 0)
-
-
-def _join(parts: list[AttackResult], batches: list[Indices]) -> AttackResult:
-    """The results of all batches as one, in the order of the inputs."""
-    return trees.take(trees.concatenate(parts), np.argsort(np.concatenate(batches)))
+    sweeps = {}
+    for name, results in by_share.items():
+        shares = sorted(results)
+        attacks = never_falling([results[share] for share in shares])
+        radii = tuple(_mean_radius(setup, share) for share in shares)
+        sweeps[name] = Sweep(
+            attacks=BudgetSweep(radii=radii, results=tuple(attacks)),
+            cases=tuple(searching.as_cases(judge, samples, result) for result in attacks),
+        )
+    return sweeps
 
 
 def _mean_radius(setup: Setup, share: float) -> float:
@@ -153,9 +171,36 @@ def _mean_radius(setup: Setup, share: float) -> float:
     return math.floor(radius) if setup.constraint.discrete else radius
 
 
-def _as_sweep(setup: Setup, by_share: Mapping[float, AttackResult]) -> BudgetSweep:
-    shares = sorted(by_share)
-    return BudgetSweep(
-        radii=tuple(_mean_radius(setup, share) for share in shares),
-        results=tuple(never_falling([by_share[share] for share in shares])),
-    )
+def _in_batches(
+    setup: Setup,
+    limits: Limits,
+    work: Callable[[Indices], T],
+    samples: Indices,
+    solves_per_input: int,
+    *,
+    reserve: int = 0,
+    always_one: bool = False,
+) -> list[T]:
+    """Does some work on one batch of inputs after another, for as long as the clock allows.
+
+    Args:
+        setup: Gives the size of a batch.
+        limits: Learns the speed of the work.
+        work: A function of one batch.
+        samples: The inputs, most important first.
+        solves_per_input: The most solves that the work takes for each.
+        reserve: The solves to leave time for.
+        always_one: Whether to do the first batch however little time is left.
+    """
+    at_once = setup.samples_at_once(timed=limits.is_timed)
+    results: list[T] = []
+    for first in range(0, len(samples), at_once):
+        batch = samples[first : first + at_once]
+        solves = len(batch) * solves_per_input
+        is_required = always_one and not results
+        if limits.is_timed and not is_required and solves + reserve > limits.solves_left():
+            break
+        start = limits.seconds
+        results.append(work(batch))
+        limits.note_speed(limits.seconds - start, solves)
+    return results

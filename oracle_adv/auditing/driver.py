@@ -1,26 +1,38 @@
-"""`audit`: checks the arguments, and runs the stages, most telling first."""
+"""`audit`: checks the arguments, runs the stages, and gives the verdict."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint
-from ..core.arguments import check_count
+from ..constraints.product import Constraints, as_constraint
+from ..core.arguments import check_count, check_positive
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import as_key
+from ..core.output_errors import Choices
 from ..core.progress import progress_bar
 from ..execution.devices import Devices
 from ..execution.stages import sharing_models
 from ..execution.tracing import trace_scope
+from ..metrics.scores import worst_of_each
 from ..oracles.protocol import AbstractOracle
-from ..report.findings import ModelAudit
 from ..training.history import Epoch, TrainResult
 from . import stages
-from .attacks import attack_at_full_radius, sweep_radii
+from .attacks import sweep_radii
+from .checks import Checked, check_oracle_and_models, check_stored_outputs
+from .clean import Clean, measure_clean
 from .limits import Limits
+from .outcomes import Outcomes
+from .outputs import OutputOptions, masked_model, masked_oracle
+from .record import make_record
 from .result import Audit
+from .search import Searched, search, with_flat_models_differenced
 from .setup import make_setup
+
+_FLAT_NOTE = "It had no gradient near some inputs, so the search took finite differences."
 
 
 @trace_scope()
@@ -29,8 +41,10 @@ def audit(
     model: Callable | TrainResult | Mapping[str, Callable | TrainResult],
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: AbstractConstraint,
+    constraint: Constraints,
     *,
+    max_error: float | None = None,
+    measure: Choices = None,
     key: PRNGKeyArray | None = None,
     outputs: PyTree = None,
     suites: Mapping[str, Mapping[str, PyTree]] | None = None,
@@ -39,6 +53,8 @@ def audit(
     max_seconds: float | None = None,
     max_solves: int | None = None,
     reference: AbstractOracle | None = None,
+    output_mask: PyTree = None,
+    output_weights: PyTree = None,
     output_scale: PyTree = None,
     check: bool = True,
     devices: Devices = None,
@@ -46,10 +62,13 @@ def audit(
 ) -> Audit:
     """Finds out whether a surrogate can be trusted near these inputs.
 
-    It measures the clean error, checks the oracle, attacks at four radii up to the constraint's,
-    solves the worst cases again more accurately, and computes the local metrics. Under a limit it
-    takes fewer samples, then leaves out stages, then shortens the attack, and lists what it left
-    out.
+    It measures the clean error, and checks the derivatives of the oracle and the model. It screens
+    every input with random changes and a brief attack, and attacks the most promising in full. It
+    then solves the worst cases again more accurately, attacks at three smaller radii, and computes
+    the local metrics. Under a limit it lists what it had to leave out.
+
+        report = audit(model, oracle, xs, LpBall(0.1, rms=True), max_error=0.05)
+        assert report.verdict == "pass", report.reasons
 
     Args:
         model: Any callable on one sample, or a mapping from names to several. A
@@ -57,13 +76,19 @@ def audit(
         oracle: The solver.
         xs: Inputs that the model was not trained on, with the batch on the leading axis.
         constraint: How far each input may move.
+        max_error: The largest error that passes, such as 0.05 for 5%. Without it nothing passes.
+        measure: What each output's root mean square error is divided by. An output is a leaf, a
+            channel or an entry of a short vector, and the worst one counts. `"spread"` is the
+            standard deviation of its clean targets, `"relative"` is its own value at the same
+            input, and `"absolute"` is 1. A JAX function `measure(prediction, target)` gives the
+            error itself. A dictionary by name, or a list, gives one of those for each output. The
+            default is `"spread"`, or `"relative"` for a scalar of one sign that spans decades.
         key: The random key of the attacks. The default is `jax.random.key(0)`.
         outputs: The stored targets of `xs`, if there are any. A few are solved again, and it is an
             error if they are not the oracle's.
         suites: Shifted inputs on which to measure the error too, as `{suite: {set: batch}}`.
-        samples: The most inputs to attack, 32 by default. They are each model's worst, and others
-            spread over `xs`.
-        steps: The gradient evaluations of each attack. The default is that of
+        samples: How many of the most promising inputs to attack in full. The default is 32.
+        steps: The gradient evaluations of each full attack. The default is that of
             [`attack`][oracle_adv.attack].
         max_seconds: A limit on the time. By default there is none. Every audit needs one attack,
             whose compilation and first chunk can pass the limit.
@@ -71,9 +96,14 @@ def audit(
         reference: A more accurate solver with the oracle's shapes, to measure the oracle's own
             error at the worst cases. By default a built-in oracle refines itself, and for any
             other that stage is left out.
-        output_scale: Divides F - G, for outputs of mixed units. It is shaped like one output.
-        check: Whether to run [`check_oracle`][oracle_adv.check_oracle] before the attacks, and to
-            stop if a derivative is more than 5% off. It does by default.
+        output_mask: True for the entries of an output that count, such as the sea and not the
+            land. It is shaped like one output. By default all count.
+        output_weights: How much each entry of an output counts, such as the area of its cell.
+        output_scale: Divides each entry of an output first. With `measure="absolute"` it gives
+            each output a tolerance of its own.
+        check: Whether to test the derivatives before the search. It is an error if the oracle's is
+            more than 5% off, and a model's is then replaced by finite differences. Without the
+            test, a verdict is only as good as those derivatives.
         devices: The devices to share the samples between, such as `jax.devices()`. By default it
             uses one.
         progress: Whether to show a progress bar on a terminal. It does by default.
@@ -84,6 +114,11 @@ def audit(
     check_count("samples", samples)
     if steps is not None:
         check_count("steps", steps)
+    if max_error is not None:
+        check_positive("max_error", max_error, or_zero=True)
+    constraint = as_constraint(constraint)
+    options = OutputOptions(measure, mask=output_mask, weights=output_weights, scale=output_scale)
+    key = jax.random.key(0) if key is None else as_key(key)
     models, histories = _models_and_histories(model)
     suites = suites or {}
     _check_suites(suites)
@@ -95,60 +130,88 @@ def audit(
             show_progress=show_progress,
         )
         setup = make_setup(
-            models,
-            oracle,
+            {name: masked_model(model, output_mask) for name, model in models.items()},
+            masked_oracle(oracle, output_mask),
             xs,
             constraint,
-            key=jax.random.key(0) if key is None else as_key(key),
+            key=key,
             samples=samples,
-            output_scale=output_scale,
             devices=devices,
         )
-        clean = stages.measure_clean(setup, limits)
-        dataset_check = oracle_check = None
-        if outputs is not None:
-            dataset_check = stages.check_stored_outputs(setup, limits, outputs)
-        if check:
-            oracle_check = stages.check_derivatives(setup, limits, clean.candidates[0])
-        attacks = attack_at_full_radius(
-            setup,
+        dataset_check = None if outputs is None else check_stored_outputs(setup, limits, outputs)
+        clean = measure_clean(setup, limits, options)
+        record = make_record(setup, clean, key)
+        checked = check_oracle_and_models(setup, limits, clean.solved, derivatives=check)
+        input_scale = stages.input_scale_at(setup, clean.solved[0])
+        checked, searched = _search(
+            checked,
             limits,
-            clean.candidates[:samples],
+            clean,
+            check=check,
+            samples=samples,
             steps=steps,
-            shifted_inputs=sum(map(stages.count_inputs, suites.values())),
+            free_entries=sum(map(np.count_nonzero, jax.tree.leaves(input_scale))),
+            other_solves=sum(map(stages.count_inputs, suites.values())),
         )
-        verifications = stages.verify_worst_cases(setup, limits, clean, attacks, reference)
-        sweeps = sweep_radii(setup, limits, attacks)
-        input_scale = stages.input_scale_at(setup, attacks.indices[0])
-        jacobian_errors = stages.measure_jacobian_error(setup, limits, attacks, input_scale)
-        spectral_norms = stages.measure_spectral_norm(setup, limits, attacks, input_scale)
-        shifted = stages.measure_shifted(setup, limits, suites)
+
+        setup, judge, attacked = checked.setup, clean.judge, searched.attacked
+        reference = oracle.refined() if reference is None else reference
+        verified = None
+        if reference is not None:
+            worst = {name: cases.at(attacked) for name, cases in searched.worst.items()}
+            reference = masked_oracle(reference, output_mask)
+            verified = stages.verify_worst_cases(limits, judge, reference, worst)
+        outcomes = Outcomes(
+            clean=clean,
+            checked=checked,
+            searched=searched,
+            verified=verified,
+            sweeps=sweep_radii(setup, limits, judge, searched.searches, attacked, searched.attacks),
+            metrics=stages.measure_locally(setup, limits, judge, attacked, input_scale),
+            shifted=stages.measure_shifted(setup, limits, judge, suites),
+        )
         show_progress(1, "")
 
-    findings = {
-        name: ModelAudit(
-            clean=clean.errors[name],
-            sweep=sweeps[name],
-            verification=verifications.get(name),
-            jacobian_error=jacobian_errors.get(name),
-            spectral_norm=spectral_norms.get(name),
-            suites=shifted[name],
-            training=histories.get(name),
-        )
-        for name in models
-    }
     return Audit(
-        models=findings,
+        models={name: outcomes.of_model(name, histories.get(name)) for name in models},
         oracle=oracle,
         constraint=constraint,
         inputs=setup.xs,
-        attacked=attacks.indices,
-        oracle_check=oracle_check,
+        attacked=attacked,
+        measure=judge.measure,
+        max_error=None if max_error is None else float(max_error),
+        gaps=outcomes.gaps,
+        oracle_check=checked.oracle_check,
         dataset_check=dataset_check,
+        solver_noise=checked.noise,
+        random_changes=searched.random_changes,
+        input_scale=input_scale,
+        record=record,
         skipped=tuple(limits.skipped),
         num_solves=limits.solves,
         seconds=limits.seconds,
     )
+
+
+def _search(
+    checked: Checked, limits: Limits, clean: Clean, *, check: bool, **options: Any
+) -> tuple[Checked, Searched]:
+    """Searches, and searches again with finite differences if a model turns out to be flat.
+
+    The check of a model's derivative sees only a few inputs, and the screening sees them all.
+    """
+    searched = search(checked.setup, limits, clean, **options)
+    differenced = with_flat_models_differenced(checked.setup, searched) if check else None
+    if differenced is None or searched.gaps or limits.solves_left() < limits.solves:
+        return checked, searched
+    models = checked.setup.models
+    notes = {name: _FLAT_NOTE for name in models if differenced.models[name] is not models[name]}
+    checked = dataclasses.replace(
+        checked, setup=differenced, derivative_notes={**checked.derivative_notes, **notes}
+    )
+    again = search(differenced, limits, clean, **options)
+    worst = {name: worst_of_each(searched.worst[name], again.worst[name]) for name in models}
+    return checked, dataclasses.replace(again, worst=worst)
 
 
 def _models_and_histories(

@@ -43,6 +43,7 @@ class Limits:
         self.compile_seconds = 0.0
         self.planned_solves = math.inf
         self.skipped: list[str] = []
+        self._has_searched = False
         self._start = time.perf_counter()
         self._mesh = as_mesh(devices)
         self._show_progress = show_progress
@@ -51,6 +52,20 @@ class Limits:
     def seconds(self) -> float:
         """The time since the start. All processes of a distributed audit get the same answer."""
         return agree(time.perf_counter() - self._start, self._mesh)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether there is a limit on the time."""
+        return math.isfinite(self.max_seconds)
+
+    def note_speed(self, seconds: float, solves: int) -> None:
+        """Learns from one batch of searches. The first also compiles them, so it tells little."""
+        if self._has_searched:
+            self.seconds_per_solve = seconds / solves
+        else:
+            self.compile_seconds = max(seconds - self.seconds_per_solve * solves, 0)
+            self.seconds_per_solve = min(self.seconds_per_solve, seconds / solves)
+        self._has_searched = True
 
     def solves_left(self, *, compiles: bool = False) -> float:
         """The solves that both limits leave room for, after one compilation if `compiles`."""

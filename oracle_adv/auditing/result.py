@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import io
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -17,19 +15,24 @@ from ..checking.dataset import DatasetCheck
 from ..checking.oracle import OracleCheck
 from ..constraints.protocol import AbstractConstraint
 from ..core import trees
-from ..core.batches import batch_size
-from ..core.status import Status
+from ..core.output_errors import Measure
+from ..core.outputs import split_into_parts
 from ..oracles import tasks
 from ..oracles.protocol import AbstractOracle
-from ..report.findings import ModelAudit, summarise
+from ..report.figures import Subject, summarise
+from ..report.findings import ModelAudit
 from ..report.page import make_pictures, render_page
 from ..report.tables import terminal_report
 from ..report.wording import finding
-from ..storage.atomic import claim_folder, write_atomically, write_json
+from ..storage.atomic import write_atomically, write_json
+from ..storage.folders import claim_results
 from ..storage.pairs import write_arrays
+from .verdict import Outcome, Verdict, combine, judge_model
 
-FORMAT_VERSION = 1
-FILES = ("report.html", "audit.json", "worst.npz")
+# In version 1, the errors in `audit.json` were relative 2-norms of all outputs together. In version
+# 2 they are in the audit's measure, and those norms stand under `relative_l2`.
+FORMAT_VERSION = 2
+FILES = ("report.html", "worst.npz", "audit.json")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -41,12 +44,18 @@ class Audit:
         oracle: The solver.
         constraint: The attacks' constraint.
         inputs: The clean inputs.
-        attacked: The indices of the inputs that were attacked, in increasing order.
+        attacked: The indices of the inputs that were attacked in full, in increasing order.
+        measure: The outputs, and what each was judged against.
+        max_error: The limit on the error, or `None`.
+        gaps: What kept every model from passing, such as a screening that was cut short.
         oracle_check: What `check_oracle` found, or `None` if it did not run.
         dataset_check: What `check_dataset` found, or `None` if there were no stored outputs.
+        solver_noise: The oracle's relative noise, where finite differences needed it, or zero.
+        random_changes: The number of random changes that were tried at each input.
+        input_scale: The change of each entry of an input that the local metrics count as 1.
+        record: The constraint's settings, the key, the versions, and digests of the models.
         skipped: What a limit left out, in words.
-        num_solves: The solver calls of all stages. Where finite differences chose their step
-            size, it may count a few more than were made.
+        num_solves: The solver calls of all stages.
         seconds: The time of all stages.
     """
 
@@ -55,55 +64,99 @@ class Audit:
     constraint: AbstractConstraint
     inputs: PyTree[np.ndarray]
     attacked: Int[np.ndarray, " attacked"]
+    measure: Measure
+    max_error: float | None
+    gaps: tuple[str, ...]
     oracle_check: OracleCheck | None
     dataset_check: DatasetCheck | None
+    solver_noise: float
+    random_changes: int
+    input_scale: PyTree[np.ndarray]
+    record: dict[str, Any]
     skipped: tuple[str, ...]
     num_solves: int
     seconds: float
 
+    @property
+    def verdict(self) -> Outcome:
+        """`"pass"`, `"fail"` or `"undecided"`. Of several models, it is that of the worst."""
+        return combine(self._verdicts).outcome
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """The reasons for the verdict, as sentences."""
+        return combine(self._verdicts).reasons
+
+    @property
+    def worst_error(self) -> float:
+        """The largest error of any model, at any input that was tried, in the audit's measure.
+
+        What was not measured cannot pass for small. So it is infinite if a model's output was not
+        finite, if a solve or a search failed, or if a limit or an undecided check left a gap.
+        """
+        return combine(self._verdicts).worst_error
+
+    @functools.cached_property
+    def _verdicts(self) -> dict[str, Verdict]:
+        return {
+            name: judge_model(name, found, self.measure, max_error=self.max_error, gaps=self.gaps)
+            for name, found in self.models.items()
+        }
+
+    @functools.cached_property
+    def subject(self) -> Subject:
+        """What the figures and the pictures of all models have in common."""
+        grid = tasks.grid_of(self.oracle)
+        grid_axes = 0 if grid is None else grid.num_dims
+        return Subject(
+            inputs=self.inputs,
+            input_parts=split_into_parts(self.inputs, grid_axes=grid_axes, root="input"),
+            grid_axes=grid_axes,
+            attacked=self.attacked,
+            measure=self.measure,
+            discrete=self.constraint.discrete,
+        )
+
     @functools.cached_property
     def figures(self) -> dict[str, Any]:
-        """Every figure, as `audit.json` holds them. Errors are relative 2-norms."""
-        xs = trees.take(self.inputs, self.attacked)
-        discrete = self.constraint.discrete
+        """Every figure, as `audit.json` holds them. Errors are in the audit's measure."""
+        discrete, is_share = self.constraint.discrete, self.measure.is_share
         models = {
-            name: summarise(found, xs, self.attacked, discrete=discrete)
-            for name, found in self.models.items()
+            name: {"verdict": verdict.outcome, "reasons": list(verdict.reasons)}
+            | summarise(self.models[name], self.subject)
+            for name, verdict in self._verdicts.items()
         }
         checks = () if self.oracle_check is None else self.oracle_check.checks
         return {
             "format_version": FORMAT_VERSION,
-            "oracle_adv": importlib.metadata.version("oracle-adv"),
+            "oracle_adv": self.record["versions"]["oracle-adv"],
+            "verdict": self.verdict,
+            "reasons": list(self.reasons),
+            "max_error": self.max_error,
+            "worst_error": self.worst_error,
+            "errors_are_shares": is_share,
             "oracle": type(self.oracle).__name__,
             "constraint": type(self.constraint).__name__,
-            "findings": [finding(name, models[name], discrete=discrete) for name in models],
-            "models": models,
-            "oracle_check": [
-                {"name": check.name, "passed": check.passed, "detail": check.detail}
-                for check in checks
+            "allowed": self.constraint.describe(),
+            "discrete": discrete,
+            "random_changes": self.random_changes,
+            "findings": [
+                finding(name, figures, discrete=discrete, is_share=is_share)
+                for name, figures in models.items()
             ],
+            "models": models,
+            "metric_units": {
+                part.name: float(np.max(part.of(self.input_scale)))
+                for part in self.subject.input_parts
+            },
+            "solver_noise": self.solver_noise,
+            "oracle_check": [dataclasses.asdict(check) for check in checks],
             "dataset_check": None if self.dataset_check is None else str(self.dataset_check),
             "skipped": list(self.skipped),
             "num_solves": self.num_solves,
             "seconds": self.seconds,
+            **self.record,
         }
-
-    @property
-    def worst_error(self) -> float:
-        """The largest relative error of any model, on any clean or attacked input.
-
-        What was not measured cannot pass for small. So it is infinite if a clean input failed or
-        was left out by a limit, if an attack failed, or if a model failed on a suite.
-        """
-        num_inputs = batch_size(self.inputs, "inputs")
-        if not all(_is_fully_measured(found, num_inputs) for found in self.models.values()):
-            return math.inf
-        worst = [
-            errors["worst"]
-            for figures in self.figures["models"].values()
-            for errors in (figures["clean"], *figures["budgets"])
-        ]
-        return float(np.nanmax(worst))
 
     def save(self, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
         """Writes `report.html`, `audit.json` and `worst.npz`.
@@ -112,40 +165,39 @@ class Audit:
             folder: Where to write them. It is made if needed.
             overwrite: Whether to replace an earlier audit there. By default that is an error.
         """
-        folder = Path(folder)
-        claim_folder(folder, FILES, overwrite)
-        page = self._page(standalone=True)
+        with claim_results(Path(folder), FILES, overwrite) as files, files.writing() as staged:
+            self.write_files(staged)
+
+    def write_files(self, folder: Path) -> None:
+        """Writes the files of `save` into a folder that the caller has claimed."""
+        write_atomically(folder / "report.html", self._page(standalone=True).encode())
         write_arrays(folder / "worst.npz", **self._worst_cases())
         write_json(folder / "audit.json", self.figures)
-        write_atomically(folder / "report.html", page.encode())
 
     def _page(self, *, standalone: bool) -> str:
-        grid = tasks.grid_of(self.oracle)
-        pictures = make_pictures(
-            self.models,
-            trees.take(self.inputs, self.attacked),
-            indices=self.attacked,
-            num_dims=None if grid is None else grid.num_dims,
-        )
+        pictures = make_pictures(self.models, self.subject)
         return render_page(self.figures, pictures, standalone=standalone)
 
     def _worst_cases(self) -> dict[str, Any]:
-        """The valid attacked inputs of all models, worst first."""
+        """Each model's worst case near every attacked input, and wherever it overflowed."""
         parts = []
         for name, found in self.models.items():
-            result = found.attack
+            cases, overflows = found.worst, found.worst.scores.overflows
+            relative_l2 = found.relative(cases.norms.norm, found.clean.target_norm)
             part = {
-                "inputs": result.inputs,
-                "outputs": result.labels,
-                "sample": self.attacked,
-                "model": np.full(len(self.attacked), name),
-                "relative_error": found.relative(result.error, result.clean_target_norm),
+                "inputs": cases.inputs,
+                "outputs": cases.labels,
+                "sample": cases.sample,
+                "model": np.full(len(cases.sample), name),
+                "error": cases.scores.error,
+                "relative_error": np.where(overflows, np.inf, relative_l2),
             }
-            if trees.shapes(result.model_inputs) != trees.shapes(result.inputs):
-                part["model_inputs"] = result.model_inputs
-            parts.append(trees.take(part, np.asarray(result.ok)))
+            if trees.shapes(cases.model_inputs) != trees.shapes(cases.inputs):
+                part["model_inputs"] = cases.model_inputs
+            is_kept = overflows | (cases.ok & np.isin(cases.sample, self.attacked))
+            parts.append(trees.take(part, is_kept))
         cases = trees.concatenate(parts)
-        return trees.take(cases, np.argsort(-cases["relative_error"]))
+        return trees.take(cases, np.argsort(-cases["error"], stable=True))
 
     def __rich__(self) -> Group:
         return terminal_report(self.figures)
@@ -157,22 +209,3 @@ class Audit:
 
     def _repr_html_(self) -> str:
         return self._page(standalone=False)
-
-
-def _is_fully_measured(found: ModelAudit, num_inputs: int) -> bool:
-    """Whether nothing failed or was left out that could hide a larger error.
-
-    A shifted input that the solver cannot solve says nothing against the model, so on the suites
-    only the model's own failures count.
-    """
-    model_failed_on_a_suite = any(
-        Status.MODEL_NONFINITE in np.asarray(errors.status)
-        for suite in found.suites.values()
-        for errors in suite.sets.values()
-    )
-    return (
-        len(found.clean.status) == num_inputs
-        and bool(found.clean.ok.all())
-        and bool(found.attack.ok.all())
-        and not model_failed_on_a_suite
-    )

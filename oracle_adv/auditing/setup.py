@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint, sample_radii
+from ..constraints.protocol import AbstractConstraint
+from ..constraints.resolution import inputs_and_radii
 from ..core import trees
-from ..core.batches import as_batch, batch_size
+from ..core.batches import batch_size
 from ..core.keys import sample_keys
 from ..execution.chunks import default_chunk_size
 from ..execution.cores import count_workers
@@ -28,26 +29,22 @@ class Setup:
 
     Attributes:
         models: The models, by name.
-        has_vjp: For each model, whether both it and the oracle have a VJP.
         oracle: The solver.
         xs: The clean inputs, as NumPy arrays.
         constraint: How far each input may move.
         radii: The constraint's radius at each input.
         keys: One key for each input.
-        output_scale: Divides F - G.
         devices: To share the samples between.
         chunk_size: The samples that one core or device takes at once. All stages use this one
             size, even for a smaller batch, since each new size would compile the solver again.
     """
 
     models: Mapping[str, Callable]
-    has_vjp: Mapping[str, bool]
     oracle: AbstractOracle
     xs: PyTree[np.ndarray]
     constraint: AbstractConstraint
     radii: Float[np.ndarray, " batch"]
     keys: Key[Array, " batch"]
-    output_scale: PyTree
     devices: Devices
     chunk_size: int
 
@@ -59,6 +56,10 @@ class Setup:
     def inputs_at(self, indices: Indices | int) -> PyTree[np.ndarray]:
         """Some of the clean inputs."""
         return trees.take(self.xs, indices)
+
+    def constraint_at(self, indices: Indices | int) -> AbstractConstraint:
+        """The constraint for some of the clean inputs, whose masks and bounds may be their own."""
+        return self.constraint.for_samples(self.xs, indices)
 
     def keys_at(self, indices: Indices | int) -> PRNGKeyArray:
         """The keys of some inputs. NumPy picks them, since indexing in JAX would compile."""
@@ -85,26 +86,22 @@ def make_setup(
     *,
     key: PRNGKeyArray,
     samples: int,
-    output_scale: PyTree,
     devices: Devices,
 ) -> Setup:
     """Checks an audit's arguments against each other, and chooses its chunk size."""
-    xs = as_batch(xs, "xs")
+    xs, radii = inputs_and_radii(constraint, xs)
     operators = {
         name: prepare_operator(ErrorOperator(model, oracle), xs) for name, model in models.items()
     }
-    radii = np.asarray(sample_radii(constraint, xs))
     keys = sample_keys(key, batch_size(xs, "xs"))
     xs = jax.tree.map(np.array, xs)  # The result keeps them, so they are a copy.
     return Setup(
         models=models,
-        has_vjp={name: operator.has_vjp for name, operator in operators.items()},
         oracle=oracle,
         xs=xs,
         constraint=constraint,
-        radii=radii,
+        radii=np.asarray(radii),
         keys=keys,
-        output_scale=output_scale,
         devices=devices,
         chunk_size=_choose_chunk_size(list(operators.values()), xs, samples),
     )

@@ -1,18 +1,22 @@
 """`oracle-adv audit`: an audit, its report and the gate."""
 
+import contextlib
 import sys
 from pathlib import Path
 
+import numpy as np
+from jaxtyping import PyTree
 from rich.console import Console
 
 from ..auditing import driver as auditing
 from ..auditing import result
-from ..core.arguments import check_positive
-from ..report.wording import percent
+from ..core.output_errors import Choice, Choices
+from ..report.wording import verdict_sentence
 from .budget import Budget
-from .imports import is_import, model_from, oracle_from
-from .messages import IGNORE_OUTPUTS, OVERWRITE, Switch, spelled_as
-from .options import Data, Solver, check_count_option, claim_files, devices_from, keys_from
+from .imports import import_object, is_import, model_from, oracle_from
+from .messages import IGNORE_OUTPUTS, Switch, spelled_as
+from .options import Data, Solver, check_count_option, devices_from, keys_from
+from .results import claim_out
 
 GATE_FAILED = 3
 
@@ -28,6 +32,9 @@ def audit(
     add_channel: bool = False,
     reference: str | None = None,
     max_error: float | None = None,
+    measure: list[str] | None = None,
+    output_mask: str | None = None,
+    output_weights: str | None = None,
     suites: list[str] | None = None,
     attacked: int = 32,
     steps: int | None = None,
@@ -50,14 +57,18 @@ def audit(
         like: module:name of a model with the same structure, for files of your own classes.
         add_channel: Give PyTorch modules a channel axis that the inputs lack.
         reference: module:name of a more accurate oracle, to measure the solver's own error.
-        max_error: Exit with status 3 if any clean or attacked relative error is larger (0.05 is
-            five percent), or if one could not be measured.
+        max_error: The largest error that passes (0.05 is five percent). The command then exits
+            with status 0 on a pass, and with 3 if the model fails or the audit is undecided.
+        measure: spread, relative, absolute, or module:name of a function; or OUTPUT=MEASURE for
+            single outputs. By default each output's RMS error is divided by its spread.
+        output_mask: A .npy file or module:name, which is true for the entries that count.
+        output_weights: A .npy file or module:name, with the weight of each entry of an output.
         suites: A benchmark's shifted suites to measure, such as paper and broad.
-        attacked: The most inputs to attack.
+        attacked: How many of the most promising inputs to attack in full. All are screened.
         steps: The number of steps of each attack.
         max_seconds: A limit on the time.
         max_solves: A limit on the solver calls.
-        skip_check: Do not test the oracle's derivatives first.
+        skip_check: Do not test the derivatives of the oracle and the models first.
         seed: For the attacks, and for inputs that are drawn.
         devices: How many to use; by default all. A CPU is split into this many.
         overwrite: Replace an earlier audit in that folder.
@@ -65,38 +76,42 @@ def audit(
     chosen_devices = devices_from(devices)
     keys = keys_from(seed)
     check_count_option("--attacked", attacked)
-    if max_error is not None:
-        with spelled_as(max_error="--max-error"):
-            check_positive("max_error", max_error, or_zero=True)
     specs = _name_models(model, names)
     oracle = solver.build()
     models = {name: model_from(spec, like, add_channel) for name, spec in specs.items()}
     dataset = data.load(solver, keys.test, split="test")
     constraint = budget.build(solver, dataset.inputs)
-    if out is not None:
-        claim_files(out, result.FILES, overwrite)
     shifted_suites = {
         name: solver.benchmark(instead_of="a benchmark for --suites").suite(name, 8)
         for name in suites or ()
     }
 
-    with spelled_as(
+    spelling = spelled_as(
         outputs=IGNORE_OUTPUTS,
         drop_endpoint="--drop-endpoint",
         samples="--attacked",
         steps="--steps",
+        max_error="--max-error",
+        measure="--measure",
+        output_mask="--output-mask",
+        output_weights="--output-weights",
         max_seconds="--max-seconds",
         max_solves="--max-solves",
         reference="--reference",
         check=Switch("--skip-check", False),
         add_channel=Switch("--add-channel", True),
-        overwrite=OVERWRITE,
-    ):
+    )
+    claim = contextlib.nullcontext() if out is None else claim_out(out, result.FILES, overwrite)
+    with claim as files, spelling:
         report = auditing.audit(
             models,
             oracle,
             dataset.inputs,
             constraint,
+            max_error=max_error,
+            measure=_measure_from(measure),
+            output_mask=_array_from(output_mask),
+            output_weights=_array_from(output_weights),
             key=keys.search,
             outputs=dataset.outputs,
             suites=shifted_suites,
@@ -108,13 +123,17 @@ def audit(
             check=not skip_check,
             devices=chosen_devices,
         )
-        if out is not None:  # Before printing, so that a closed pipe loses nothing.
-            report.save(out, overwrite=overwrite)
-    Console().print(report)
+        try:  # Saving comes first, so that a closed pipe loses nothing.
+            if files is not None:
+                with files.writing() as staged:
+                    report.write_files(staged)
+        finally:
+            Console().print(report)
     if out is not None:
         print(f"See {out / 'report.html'}")
-    if max_error is not None:
-        _gate(report.worst_error, max_error)
+    if max_error is not None and report.verdict != "pass":
+        print(f"oracle-adv: {verdict_sentence(report.figures)}", file=sys.stderr)
+        sys.exit(GATE_FAILED)
 
 
 def _name_models(specs: list[str], names: list[str] | None) -> dict[str, str]:
@@ -127,10 +146,24 @@ def _name_models(specs: list[str], names: list[str] | None) -> dict[str, str]:
     return dict(zip(names, specs, strict=True))
 
 
-def _gate(worst_error: float, limit: float) -> None:
-    """Exits unless the error is within the limit. An unknown error is NaN, which never is."""
-    if worst_error <= limit:
-        return
-    message = f"the worst error is {percent(worst_error)}, and the limit is {percent(limit)}."
-    print(f"oracle-adv: {message}", file=sys.stderr)
-    sys.exit(GATE_FAILED)
+def _measure_from(words: list[str] | None) -> Choices:
+    """`--measure` as the library takes it: one for all outputs, a list, or a mapping by name."""
+
+    def choice(word: str) -> Choice:
+        return import_object(word) if is_import(word) else word
+
+    if not words:
+        return None
+    pairs = [word.rpartition("=") for word in words]
+    if all(name for name, _, _ in pairs):
+        return {name: choice(word) for name, _, word in pairs}
+    if any(name for name, _, _ in pairs):
+        raise ValueError("--measure takes either OUTPUT=MEASURE for each entry, or for none.")
+    return choice(words[0]) if len(words) == 1 else list(map(choice, words))
+
+
+def _array_from(spec: str | None) -> PyTree:
+    """The array in a `.npy` file, or the array or pytree at `module:name`."""
+    if spec is None:
+        return None
+    return import_object(spec) if is_import(spec) else np.load(spec)

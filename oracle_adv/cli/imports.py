@@ -35,6 +35,11 @@ def import_object(spec: str) -> Any:
             found = importlib.import_module(module)
         for attribute in name.split("."):
             found = getattr(found, attribute)
+    except SystemExit as error:  # Passing this on could end a release gate with status 0.
+        raise ImportError(
+            f"Loading {spec} called `sys.exit({error.code!r})`. Put that call under "
+            '`if __name__ == "__main__":`.'
+        ) from error
     except Exception as error:
         raise ImportError(f"Loading {spec} failed with {type(error).__name__}: {error}") from error
     return found

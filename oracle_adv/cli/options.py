@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -21,9 +20,8 @@ from ..problems.problem import Problem, Size
 from ..solvers.burgers import Burgers
 from ..solvers.darcy import Darcy
 from ..solvers.navier_stokes import NavierStokes
-from ..storage.atomic import claim_folder
 from .imports import import_object, is_import, oracle_from
-from .messages import OVERWRITE, spelled_as
+from .messages import spelled_as
 
 PROBLEMS = {
     "burgers": burgers_problem,
@@ -46,12 +44,6 @@ def keys_from(seed: int) -> Keys:
     """The keys that `run` uses, so that an audit never draws the inputs that trained a model."""
     keys = jax.random.split(jax.random.key(seed), 5)
     return Keys(train=keys[0], test=keys[1], search=keys[3], model=keys[4])
-
-
-def claim_files(folder: Path, names: tuple[str, ...], overwrite: bool) -> None:
-    """Raises before any work is done if these results cannot or must not be written."""
-    with spelled_as(overwrite=OVERWRITE):
-        claim_folder(folder, names, overwrite)
 
 
 def check_count_option(option: str, value: int | None) -> None:

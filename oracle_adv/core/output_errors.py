@@ -69,6 +69,7 @@ class Measure(eqx.Module):
         whole_function: The user's function of a whole prediction and target, or `None`. If there
             is one, it gives the only error.
         scale: The `output_scale`, which divides each entry first. It may be `None`.
+        counted: True for the entries of an output that count, or `None` if all do.
     """
 
     parts: tuple[Part, ...] = eqx.field(static=True)
@@ -77,6 +78,7 @@ class Measure(eqx.Module):
     functions: tuple[Callable | None, ...]
     whole_function: Callable | None
     scale: Float[np.ndarray, " size"] | None
+    counted: PyTree[np.ndarray] | None
     _groups: tuple[_Group, ...]
 
     @property
@@ -111,6 +113,12 @@ class Measure(eqx.Module):
         """The root mean square error of each output, in its own units."""
         flat_target = trees.flatten(target)
         return self._rms(trees.flatten(prediction).astype(flat_target.dtype) - flat_target)
+
+    def hide_masked(self, output: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
+        """One output with NaN in the entries that do not count, so that a plot leaves them out."""
+        if self.counted is None:
+            return output
+        return jax.tree.map(lambda leaf, kept: np.where(kept, leaf, np.nan), output, self.counted)
 
     def _scaled(self, flat: Float[Array, " size"]) -> Float[Array, " size"]:
         return flat if self.scale is None else flat / trees.cast(self.scale, flat.dtype)
@@ -199,6 +207,7 @@ def fit_measure(
         ),
         whole_function=measure if is_one_function else None,
         scale=None if output_scale is None else _flat(output_scale),
+        counted=None if flat_weights.all() else jax.tree.map(lambda leaf: leaf > 0, weights),
         _groups=tuple(groups),
     )
 
@@ -284,7 +293,7 @@ def check_measure(measure: Choices) -> None:
         ):
             raise ArgumentError(
                 Argument("measure"),
-                f" holds {choice!r:.60}, but a measure is spread, relative, absolute or a function.",
+                f" holds {choice!r:.60}, which is not spread, relative, absolute or a function.",
             )
 
 

@@ -117,6 +117,17 @@ def agreement(first: ArrayLike, second: ArrayLike, *, log: bool = False) -> Agre
     )
 
 
+def mean_interval(values: ArrayLike) -> tuple[float, float] | None:
+    """Student's 95% confidence interval of the mean, or `None` for fewer than two values."""
+    from scipy.special import stdtrit
+
+    values = np.asarray(values, float)
+    if len(values) < 2:
+        return None
+    half_width = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
+    return float(values.mean() - half_width), float(values.mean() + half_width)
+
+
 def rank_correlation(first: ArrayLike, second: ArrayLike) -> float:
     """Spearman's correlation alone. It is NaN if too few pairs are finite, or nothing varies."""
     first, second = _usable_pairs(first, second, least=0, log=False)

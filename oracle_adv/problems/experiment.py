@@ -14,12 +14,11 @@ from jaxtyping import Array, PRNGKeyArray
 from ..auditing.driver import audit
 from ..auditing.result import FILES as AUDIT_FILES
 from ..auditing.result import Audit
-from ..core import trees
 from ..execution.devices import Devices
 from ..models.saving import save_model
-from ..report.findings import Figures, count_failed
-from ..report.page import worst_cases_figure
+from ..report.figures import Figures, count_failed
 from ..report.plotting import as_png
+from ..report.worst import worst_cases_figure
 from ..storage.atomic import write_atomically, write_json
 from ..storage.folders import Results, claim_results
 from ..training.checkpoint import resume_or_replace
@@ -28,7 +27,8 @@ from ..training.loop import train
 from .problem import Problem
 
 # In version 1, `attacked_relative_error` was over the norm of the attacked input's target. In
-# version 2 it is the audit's figure, which is over that of the clean input's.
+# version 2 it is the audit's figure, which is over that of the clean input's, and the attacked
+# inputs are those that the screening found most promising.
 FORMAT_VERSION = 2
 FILES = (
     "base.safetensors",
@@ -158,12 +158,12 @@ def run_and_audit(
 
 def headline_figures(figures: Figures) -> Figures:
     """One model's entry in `results.json`, picked from its entry in `audit.json`."""
-    shifted = figures["suites"].get("validation", {"mean": None, "sets": {}})
+    shifted = figures["suites"].get("validation", {"relative_l2": None, "sets": {}})
     return {
-        "clean_relative_error": figures["clean"]["mean"],
-        "shifted_relative_error": shifted["mean"],
-        "shifted_sets": {name: errors["mean"] for name, errors in shifted["sets"].items()},
-        "attacked_relative_error": figures["attacked"]["mean"],
+        "clean_relative_error": figures["relative_l2"]["clean"]["mean"],
+        "shifted_relative_error": shifted["relative_l2"],
+        "shifted_sets": {name: errors["relative_l2"] for name, errors in shifted["sets"].items()},
+        "attacked_relative_error": figures["relative_l2"]["attacked"]["mean"],
         "attacked_mse": figures["attacked"]["mse"],
         "num_failed": count_failed(figures),
     }
@@ -184,7 +184,6 @@ def _suites(problem: Problem, key: PRNGKeyArray) -> dict[str, dict[str, Array]]:
 def _save_models_and_audit(out: Path, trained: dict[str, TrainResult], report: Audit) -> None:
     for name, result in trained.items():
         save_model(out / f"{name}.safetensors", result.model)
-    report.save(out)
-    xs = trees.take(report.inputs, report.attacked)
-    figure = worst_cases_figure(report.models, xs, report.attacked, count=1)
+    report.write_files(out)
+    figure = worst_cases_figure(report.models, report.subject, count=1)
     write_atomically(out / "worst_case.png", as_png(figure))

@@ -12,21 +12,23 @@ from jaxtyping import PyTree
 from ..attacks.result import AttackResult
 from ..core import trees
 from ..core.measures import floor_for
-from .findings import relative_errors, worst_first
+from .findings import relative_errors
+from .numbers import percent
 from .plotting import Axes, Figure, Layout, literal, new_figure, use_linear_ticks
 from .views import Kind, View, views_of
-from .wording import percent
 
 _MAX_NAME = 26  # Characters of an attack's name that fit beside a row.
 _MAX_ENTRY_TICKS = 6
 _TICK_FONT_SIZE = 9
 
 
-class _Case(NamedTuple):
-    """One row of the figure: an attack's result at one sample."""
+class Row(NamedTuple):
+    """One row of the figure of worst cases: the samples to draw, and the text beside them."""
 
     clean_input: PyTree[np.ndarray]
-    result: AttackResult
+    attacked_input: PyTree[np.ndarray]
+    label: PyTree[np.ndarray]
+    prediction: PyTree[np.ndarray]
     caption: str
 
 
@@ -66,13 +68,15 @@ def plot_worst_cases(
         floor: The smallest divisor of a relative error, such as a `ModelAudit.floor`. The default
             is a tenth of the median norm of the targets of `xs`.
     """
-    cases = _worst_cases(xs, results, count, indices, floor)
+    return plot_rows(_worst_rows(xs, results, count, indices, floor))
+
+
+def plot_rows(cases: list[Row]) -> Figure:
+    """Plots the input, perturbation, model, solver and residual of each case."""
     if not cases:
         raise ValueError("No attack has a valid sample to show.")
-    inputs = views_of([case.clean_input for case in cases], [case.result.inputs for case in cases])
-    outputs = views_of(
-        [case.result.labels for case in cases], [case.result.predictions for case in cases]
-    )
+    inputs = views_of([case.clean_input for case in cases], [case.attacked_input for case in cases])
+    outputs = views_of([case.label for case in cases], [case.prediction for case in cases])
     # Two curves share a panel, but two images need one each.
     output_images = outputs[0].kind is Kind.IMAGE
     layout = _layout(inputs[0].kind, outputs[0].kind)
@@ -82,9 +86,7 @@ def plot_worst_cases(
     _draw_pairs(columns[0], inputs, _CLEAN, _ATTACKED, title="input")
     _draw_changes(columns[1], inputs, _ATTACKED.colour, title="perturbation")
     if output_images:
-        swapped = [
-            view._replace(baseline=view.compared, compared=view.baseline) for view in outputs
-        ]
+        swapped = [view.swapped for view in outputs]
         _draw_pairs(columns[2], outputs, _SOLVER, _MODEL, title="model")
         _draw_pairs(columns[3], swapped, _MODEL, _SOLVER, title="solver")
     else:
@@ -95,29 +97,68 @@ def plot_worst_cases(
     return figure
 
 
-def _worst_cases(
+def plot_fields(fields: Mapping[str, View], *, are_outputs: bool) -> Figure:
+    """Plots each field of one case in a row of its own, with its own scale.
+
+    Args:
+        fields: The views, by name.
+        are_outputs: Whether they hold the solver's and the model's output, and not the clean and
+            the attacked input.
+    """
+    first, second = (_SOLVER, _MODEL) if are_outputs else (_CLEAN, _ATTACKED)
+    has_images = any(view.kind is Kind.IMAGE for view in fields.values())
+    layout = Layout(
+        width=2.35, height=2.15, column_gap=0.8, row_gap=0.95, left=1.15, top=0.45, bottom=0.65
+    )
+    figure, grid = new_figure(len(fields), 3 if has_images else 2, layout)
+    for row, (name, view) in zip(grid, fields.items(), strict=True):
+        if view.kind is Kind.IMAGE:
+            _draw_pairs([row[0]], [view.swapped], second, first, title=first.label)
+            _draw_pairs([row[1]], [view], first, second, title=second.label)
+        else:
+            _draw_pairs([row[0]], [view], first, second, title="")
+            if has_images:
+                row[1].set_axis_off()
+        _draw_changes([row[-1]], [view], second.colour, title=f"{second.label} - {first.label}")
+        row[0].set_ylabel(literal(_shorten(name)))
+    return figure
+
+
+def caption_for(name: str, sample: int, before: str, after: str) -> str:
+    """The text beside a row: whose case it is, and its error before and after the attack."""
+    return f"{literal(_shorten(name))}\nsample {sample}\nerror {before} → {after}"
+
+
+def _worst_rows(
     xs: PyTree,
     results: Mapping[str, AttackResult],
     count: int,
     indices: Sequence[int] | np.ndarray | None,
     floor: float | None,
-) -> list[_Case]:
+) -> list[Row]:
     xs = jax.device_get(xs)
-    cases = []
+    rows = []
     for name, result in results.items():
         result = jax.device_get(result)
         least = floor_for(result.clean_target_norm) if floor is None else floor
-        before = relative_errors(result.clean_error, result.clean_target_norm, least).tolist()
-        after = relative_errors(result.error, result.clean_target_norm, least).tolist()
-        for row in worst_first(result, least)[:count]:
-            if result.ok[row]:
-                caption = (
-                    f"{literal(_shorten(str(name)))}\n"
-                    f"sample {row if indices is None else indices[row]}\n"
-                    f"error {percent(before[row])} → {percent(after[row])}"
+        before = relative_errors(result.clean_error, result.clean_target_norm, least)
+        after = relative_errors(result.error, result.clean_target_norm, least)
+        valid = np.flatnonzero(result.ok)
+        for row in valid[np.argsort(-after[valid], stable=True)][:count]:
+            case = trees.take(result, row)
+            sample = row if indices is None else indices[row]
+            rows.append(
+                Row(
+                    clean_input=trees.take(xs, row),
+                    attacked_input=case.inputs,
+                    label=case.labels,
+                    prediction=case.predictions,
+                    caption=caption_for(
+                        str(name), sample, percent(before[row]), percent(after[row])
+                    ),
                 )
-                cases.append(_Case(trees.take(xs, row), trees.take(result, row), caption))
-    return cases
+            )
+    return rows
 
 
 def _shorten(name: str) -> str:
@@ -144,7 +185,7 @@ def _draw_pairs(
 ) -> None:
     """Draws both arrays of each view. Of images it draws the compared one, on a scale for both."""
     values = np.array([(view.baseline, view.compared) for view in views])
-    low, high = values.min(), values.max()
+    low, high = np.nanmin(values), np.nanmax(values)
     if views[0].kind is Kind.IMAGE:
         _draw_images(column, [view.compared for view in views], "viridis", low, high)
     else:
@@ -166,7 +207,7 @@ def _draw_pairs(
 def _draw_changes(column: list[Axes], views: list[View], colour: str, *, title: str) -> None:
     """Draws the difference between the arrays of each view, on a scale that is centred on zero."""
     changes = [view.change for view in views]
-    limit = np.abs(changes).max() or 1
+    limit = np.nanmax(np.abs(changes)) or 1
     if views[0].kind is Kind.IMAGE:
         _draw_images(column, changes, "RdBu_r", -limit, limit)
     else:

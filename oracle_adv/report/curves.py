@@ -12,7 +12,16 @@ from ..fields.power import perturbation_spectrum
 from ..metrics.statistics import rank_correlation
 from ..metrics.sweep import BudgetSweep
 from ..training.history import Epoch
-from .plotting import Axes, Figure, Layout, literal, new_figure, use_linear_ticks, use_log_ticks
+from .plotting import (
+    Axes,
+    Figure,
+    Layout,
+    far_enough_apart,
+    literal,
+    new_figure,
+    use_linear_ticks,
+    use_log_ticks,
+)
 
 _LAYOUT = Layout(width=3.6, height=2.7, column_gap=1.0, left=0.95, top=0.25, bottom=0.55)
 _LOSS_INCREASE = "rise of half the squared error"
@@ -21,11 +30,12 @@ _MAX_MARKED_POINTS = 8  # A training curve this short also gets a mark at each p
 _ROUNDING_POWER = 1e-10  # Power under this share of the largest is rounding, and is not drawn.
 
 
-def plot_budget(sweeps: Mapping[str, BudgetSweep]) -> Figure:
+def plot_budget(sweeps: Mapping[str, BudgetSweep], *, unit: str = "2-norm") -> Figure:
     """Plots the mean error against the radius, and beside it the error's rise with its power law.
 
     Args:
         sweeps: Results of [`budget_sweep`][oracle_adv.budget_sweep], by name.
+        unit: What the axis calls the measure of the errors.
     """
     figure, ((error_axes, rise_axes),) = new_figure(1, 2, _LAYOUT)
     for index, (name, sweep) in enumerate(sweeps.items()):
@@ -40,25 +50,27 @@ def plot_budget(sweeps: Mapping[str, BudgetSweep]) -> Figure:
             rise_axes.plot(sweep.radii, sweep.fit(sweep.radii), "--", color=colour, linewidth=1)
             label += f", exponent {sweep.fit.exponent:.2f}"
         rise_axes.plot(sweep.radii, sweep.loss_increase, "o", color=colour, label=label)
-    _finish(error_axes, "budget", "mean error (2-norm)")
+    _finish(error_axes, "budget", f"mean error ({unit})")
     _finish(rise_axes, "budget", _LOSS_INCREASE)
     if any((sweep.loss_increase > 0).any() for sweep in sweeps.values()):
         # A power law is a straight line only on two logarithmic axes, however short they are.
         radii = sorted({radius for sweep in sweeps.values() for radius in sweep.radii} - {0})
         rise_axes.set(xscale="log", yscale="log")
+        radii = far_enough_apart(rise_axes.xaxis, radii)
         rise_axes.set_xticks(radii, [f"{radius:.3g}" for radius in radii])
         rise_axes.set_xticks([], minor=True)
         use_log_ticks(rise_axes.yaxis)
     return figure
 
 
-def plot_attack_progress(results: Mapping[str, AttackResult]) -> Figure:
+def plot_attack_progress(results: Mapping[str, AttackResult], *, unit: str = "2-norm") -> Figure:
     """Plots the largest error so far against the steps: its mean, and the samples' middle 80%.
 
     A curve that still rises at its end asks for more steps.
 
     Args:
         results: Attacks that were run with `history=True`, by name.
+        unit: What the axis calls the measure of the errors.
     """
     figure, ((axes,),) = new_figure(1, 1, _LAYOUT)
     for index, (name, result) in enumerate(results.items()):
@@ -72,7 +84,7 @@ def plot_attack_progress(results: Mapping[str, AttackResult]) -> Figure:
         low, high = np.quantile(best, [0.1, 0.9], axis=0)
         axes.plot(best.mean(axis=0), color=colour, label=literal(name))
         axes.fill_between(range(len(low)), low, high, color=colour, alpha=0.15, linewidth=0)
-    _finish(axes, "step", "largest error so far (2-norm)")
+    _finish(axes, "step", f"largest error ({unit})")
     return figure
 
 
@@ -167,7 +179,7 @@ def _finish(axes: Axes, x_label: str, y_label: str, *, allow_log_x: bool = False
         axes.set_xscale("log", nonpositive="mask")
         use_log_ticks(axes.xaxis)
     else:
-        use_linear_ticks(axes.xaxis)
+        use_linear_ticks(axes.xaxis, max_intervals=5)
     if _spans_a_decade([line.get_ydata() for line in axes.lines]):
         axes.set_yscale("log", nonpositive="mask")
         use_log_ticks(axes.yaxis)

@@ -1,21 +1,25 @@
 """An audit as one HTML page, with its pictures inside it."""
 
 import base64
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Int, PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from ..attacks.result import AttackResult
-from .cases import plot_worst_cases
+from ..core import trees
 from .curves import plot_attack_progress, plot_budget, plot_metrics, plot_spectra, plot_training
-from .findings import Figures, ModelAudit
+from .figures import Figures, Subject
+from .findings import ModelAudit
+from .numbers import error_text
 from .plotting import Figure, as_png
-from .tables import summary_rows
+from .tables import case_tables, output_tables, summary_table
 from .views import MAX_CHANNELS
-from .wording import notes, percent
+from .wording import definitions, notes, verdict_sentence
+from .worst import every_field_figures, worst_cases_figure
 
 _CSS_PIXELS_PER_INCH = 96
 _MIN_SPECTRUM_POINTS = 16  # A shorter last axis is more likely a list of parameters than a grid.
@@ -48,71 +52,53 @@ def render_page(figures: Figures, pictures: list[Picture], *, standalone: bool) 
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters["percent"] = percent
+    environment.filters["error"] = functools.partial(
+        error_text, is_share=figures["errors_are_shares"]
+    )
     return environment.get_template("audit.html").render(
         standalone=standalone,
         figures=figures,
-        rows=summary_rows(figures),
+        verdict=verdict_sentence(figures),
+        summary=summary_table(figures),
+        tables=[*output_tables(figures), *case_tables(figures)],
         notes=notes(figures),
+        definitions=definitions(figures),
         pictures=pictures,
     )
 
 
-def make_pictures(
-    models: Mapping[str, ModelAudit],
-    xs: PyTree[np.ndarray],
-    *,
-    indices: Int[np.ndarray, " attacked"],
-    num_dims: int | None,
-) -> list[Picture]:
-    """Every picture that the results allow, in the order of the page.
+def make_pictures(models: Mapping[str, ModelAudit], subject: Subject) -> list[Picture]:
+    """Every picture that the results allow, in the order of the page."""
+    pictures: list[Picture | None] = []
+    if any(found.worst.ok.any() for found in models.values()):
+        figure = worst_cases_figure(models, subject, count=2 if len(models) < 3 else 1)
+        pictures.append(Picture("The worst cases", "Each column has one scale.", figure))
+        for title, figure in every_field_figures(models, subject).items():
+            pictures.append(Picture(title, "Each row has its own scale.", figure))
 
-    Args:
-        models: Each model's results, by name.
-        xs: The clean inputs that were attacked.
-        indices: Their positions among all the audit's inputs.
-        num_dims: How many of an input's last axes form the oracle's grid, if it has one.
-    """
     attacks = {name: found.attack for name, found in models.items()}
-    pictures = []
+    sweeps = {name: found.measured_sweep for name, found in models.items()}
     if any(result.ok.any() for result in attacks.values()):
-        pictures = [
-            Picture(
-                title="The worst cases",
-                caption="Each column has one scale.",
-                figure=worst_cases_figure(models, xs, indices, count=2 if len(models) < 3 else 1),
-            ),
+        measured_attacks = {name: sweep.results[-1] for name, sweep in sweeps.items()}
+        pictures += [
             Picture(
                 title="Error against budget",
-                caption="From here on, errors are 2-norms in the output's units. The fitted "
-                "exponent is 1 where the clean error merely grows, and 2 or more where the attack "
-                "finds errors of a new kind.",
-                figure=plot_budget({name: found.sweep for name, found in models.items()}),
+                caption="The fitted exponent is 1 where the clean error merely grows, and 2 or "
+                "more where the attack finds errors of a new kind.",
+                figure=plot_budget(sweeps, unit="the audit's measure"),
             ),
             Picture(
                 title="Attack progress",
-                caption="The mean, and the middle 80% of the samples. A curve that still rises at "
-                "its end asks for more steps.",
-                figure=plot_attack_progress(attacks),
+                caption="The mean, and the middle 80% of the samples, from where the screening "
+                "ended. A curve that still rises at its end asks for more steps.",
+                figure=plot_attack_progress(measured_attacks, unit="the audit's measure"),
             ),
-            _spectrum_picture(xs, attacks, num_dims),
+            _spectrum_picture(
+                trees.take(subject.inputs, subject.attacked), attacks, subject.grid_axes or None
+            ),
             _metrics_picture(models, attacks),
         ]
     return [picture for picture in (*pictures, _training_picture(models)) if picture is not None]
-
-
-def worst_cases_figure(
-    models: Mapping[str, ModelAudit],
-    xs: PyTree[np.ndarray],
-    indices: Int[np.ndarray, " attacked"],
-    *,
-    count: int,
-) -> Figure:
-    """Each model's worst cases, ranked and labelled by the audit's own relative error."""
-    attacks = {name: found.attack for name, found in models.items()}
-    # The floor depends on the targets alone, so it is the same for all models.
-    floor = next(iter(models.values())).floor
-    return plot_worst_cases(xs, attacks, count=count, indices=indices, floor=floor)
 
 
 def _spectrum_picture(
@@ -151,7 +137,7 @@ def _metrics_picture(
     return Picture(
         title="Local metrics against attack gain",
         caption="One point for each sample. A metric that tracks the gain can stand in for an "
-        "attack on new inputs.",
+        "attack on new inputs. Here errors are 2-norms in the output's units.",
         figure=plot_metrics(attacks, metrics),
     )
 

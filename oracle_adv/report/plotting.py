@@ -7,6 +7,7 @@ their logarithmic axes have neither minor ticks nor labels that need the TeX par
 
 import dataclasses
 import io
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ else:
 
 _DPI = 130
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_LABEL_SHARES = {"x": 0.19, "y": 0.08}  # The share of an axis that the label of one tick needs.
 _PLAIN_POWERS = (-3, 4)  # Between these powers of ten, a tick's label is written out in full.
 
 
@@ -92,16 +94,30 @@ def use_log_ticks(axis: Axis) -> None:
     axis.set_minor_locator(ticker.NullLocator())
     low, high = axis.get_view_interval()
     if high < 5 * low:  # It might hold only one of those ticks.
-        use_linear_ticks(axis)
+        use_linear_ticks(axis, max_intervals=3 if axis.axis_name == "x" else 6)  # pyright: ignore
         return
-    multiples = (1, 2, 5) if high < 300 * low else (1,)
-    axis.set_major_locator(ticker.LogLocator(subs=multiples, numticks=8))
+    powers = 10.0 ** np.arange(math.floor(math.log10(low)), math.log10(high))
+    ticks = [tick for tick in np.outer(powers, (1, 2, 5)).ravel() if low <= tick <= high]
+    if far_enough_apart(axis, ticks) != ticks and np.count_nonzero(powers >= low) > 1:
+        ticks = [power for power in powers if power >= low]
+    axis.set_major_locator(ticker.FixedLocator(far_enough_apart(axis, ticks)))
     if 10.0 ** _PLAIN_POWERS[0] < 2 * low and high < 10.0 ** _PLAIN_POWERS[1]:
         axis.set_major_formatter("{x:g}")
     else:
         axis.set_major_formatter(lambda value, _: _with_power_of_ten(value))
         # Matplotlib's own font has the superscripts, which a user's font may lack.
         axis.set_tick_params(labelfontfamily="DejaVu Sans")
+
+
+def far_enough_apart(axis: Axis, ticks: list[float]) -> list[float]:
+    """Those of a logarithmic axis's increasing ticks whose labels have room beside each other."""
+    low, high = axis.get_view_interval()
+    least_gap = _LABEL_SHARES[axis.axis_name] * math.log(high / low)  # pyright: ignore
+    kept = ticks[:1]
+    for tick in ticks[1:]:
+        if math.log(tick / kept[-1]) >= least_gap:
+            kept.append(tick)
+    return kept
 
 
 def literal(name: str) -> str:

@@ -39,6 +39,11 @@ class View(NamedTuple):
         """The compared array minus the baseline."""
         return self.compared - self.baseline
 
+    @property
+    def swapped(self) -> "View":
+        """The same view with the two arrays exchanged."""
+        return self._replace(baseline=self.compared, compared=self.baseline)
+
 
 def views_of(baselines: list[PyTree], compared: list[PyTree]) -> list[View]:
     """A view of each pair of samples. All show the same leaf, so that they can share a scale.
@@ -53,14 +58,15 @@ def views_of(baselines: list[PyTree], compared: list[PyTree]) -> list[View]:
     chosen = int(np.max(differences, axis=0).argmax())
     path, _ = jax.tree.leaves_with_path(baselines[0])[chosen]
     name = jax.tree_util.keystr(path, simple=True, separator=".")
-    return [_view(*leaves[chosen], name=name) for leaves in pairs]
+    return [view_of(*leaves[chosen], name=name) for leaves in pairs]
 
 
 def _difference(baseline: np.ndarray, compared: np.ndarray) -> float:
+    baseline, compared = np.nan_to_num(np.array([baseline, compared], float))
     return float(np.linalg.norm(compared - baseline) / (np.linalg.norm(baseline) or 1))
 
 
-def _view(baseline: np.ndarray, compared: np.ndarray, *, name: str) -> View:
+def view_of(baseline: np.ndarray, compared: np.ndarray, *, name: str) -> View:
     """Keeps at most two axes of one leaf, and cuts the others where the two differ most."""
     baseline = np.atleast_1d(np.squeeze(baseline)).astype(float)
     compared = np.atleast_1d(np.squeeze(compared)).astype(float)
@@ -70,7 +76,7 @@ def _view(baseline: np.ndarray, compared: np.ndarray, *, name: str) -> View:
 
     grid_axes = [axis for axis, size in enumerate(shape) if size > MAX_CHANNELS]
     kept = grid_axes[-2:] or [len(shape) - 1]
-    peak = np.unravel_index(np.abs(compared - baseline).argmax(), shape)
+    peak = np.unravel_index(np.nanargmax(np.abs(compared - baseline)), shape)
     index = tuple(slice(None) if axis in kept else int(at) for axis, at in enumerate(peak))
     note = name
     if len(kept) < len(shape):

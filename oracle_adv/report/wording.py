@@ -1,43 +1,74 @@
 """An audit's figures in plain sentences."""
 
-import math
-
-import numpy as np
+import functools
 
 from ..attacks.gradients import GradientKind
-from .findings import Figures
+from ..core.output_errors import Against
+from .figures import Figures
+from .numbers import error_text, number, percent
+
+_MOST_NAMES = 6  # Outputs that one sentence lists by name.
+_MEANINGS = {
+    Against.SPREAD: "the RMS error over the spread (the standard deviation) of the clean targets",
+    Against.SIZE: "the RMS error over the size of the clean targets, which have no spread",
+    Against.SIBLING: "the RMS error over the smallest spread in the same array, since the clean "
+    "targets are all zero",
+    Against.RELATIVE: "the RMS error over that of the solver's own value at the same input",
+    Against.ABSOLUTE: "the RMS error itself",
+    Against.FUNCTION: "the value of your function",
+}
 
 
-def percent(share: float | None) -> str:
-    """A share as a percentage with two digits, or three from 100% up."""
-    if share is None or not math.isfinite(share):
-        return "unknown"
-    if 0 < share < 1e-6:
-        return "under 0.0001%"
-    digits = 3 if share >= 1 else 2
-    return np.format_float_positional(100 * share, digits, fractional=False, trim="-") + "%"
+def verdict_sentence(figures: Figures) -> str:
+    """The verdict and its reasons."""
+    return " ".join([f"{figures['verdict'].capitalize()}.", *figures["reasons"]])
 
 
-def finding(name: str, figures: Figures, *, discrete: bool) -> str:
+def finding(name: str, figures: Figures, *, discrete: bool, is_share: bool) -> str:
     """What the audit found for one model, from that model's figures."""
+    show = functools.partial(error_text, is_share=is_share)
     clean = figures["clean"]
     attacked = figures["attacked"]
     subject = "the error" if name == "model" else f"the error of {name}"
     if attacked["failed"] == attacked["count"]:
         return (
             f"Every attack failed ({attacked['failures']}), so {subject} under attack is unknown. "
-            f"On the clean inputs it is {percent(clean['mean'])}."
+            f"On the clean inputs it is {show(clean['mean'])}."
         )
-    sentences = [f"{_cause(attacked, discrete)} {_effect(attacked, subject)}."]
+    before, after, worst = (show(attacked[key]) for key in ("mean_before", "mean", "worst"))
+    if before == after:
+        effect = f"leaves {subject} at {after} on average, and at {worst} at worst"
+    else:
+        effect = f"raises {subject} from {before} to {after} on average, and to {worst} at worst"
+    sentences = [f"{_cause(attacked, discrete)} {effect}."]
     solver = figures.get("solver_error")
     if solver is not None and solver["failed"] < solver["count"]:
         doubt = "" if solver["trusted"] else ", so part of that gap may be the solver's"
-        sentences.append(f"The solver's own error there is {percent(solver['worst'])}{doubt}.")
+        sentences.append(f"The solver's own error there is {show(solver['worst'])}{doubt}.")
     if clean["failed"]:
         sentences.append(f"{_failures(clean, 'clean inputs')}.")
     if attacked["failed"]:
         sentences.append(f"{_failures(attacked, 'attacks')}.")
     return " ".join(sentences)
+
+
+def definitions(figures: Figures) -> list[str]:
+    """What an audit's words and numbers mean."""
+    first = next(iter(figures["models"].values()))
+    lines = [figures["allowed"], _define_error(first["outputs"])]
+    if not figures["discrete"] and first["attacked"]["input_change"] > 0:
+        lines.append(
+            f"A change of {percent(first['attacked']['input_change'])} means that the 2-norm of "
+            "the change is that share of the 2-norm of the input, on average. Of several input "
+            "arrays, the one that moves most counts."
+        )
+    lines.append(
+        "Relative L2 is the 2-norm of the error of all outputs together, over that of the solver's "
+        "output at the clean input. Brackets hold the 95% confidence interval of a mean."
+    )
+    if "jacobian_error" in first or "spectral_norm" in first:
+        lines.append(_define_metrics(figures["metric_units"]))
+    return lines
 
 
 def notes(figures: Figures) -> list[str]:
@@ -48,11 +79,16 @@ def notes(figures: Figures) -> list[str]:
         for part in ("clean", "attacked"):
             if model[part]["failed"]:
                 failures = _failures(model[part], f"{part} samples")
-                lines.append(f"{name}: {failures}, and are left out of the figures.")
+                lines.append(f"{name}: {failures}, and are left out of the means.")
+        if model["derivative_note"]:
+            lines.append(f"{name}: {model['derivative_note']}")
     kinds = {GradientKind(model["attacked"]["gradient"]) for model in models.values()}
     inexact = sorted(kinds - {GradientKind.EXACT})
     if inexact:
         lines.append(f"The search had {' and '.join(inexact)} gradients. Exact ones may find more.")
+    if figures["solver_noise"]:
+        noise = percent(figures["solver_noise"])
+        lines.append(f"The solver's outputs have noise of {noise}, which set the difference step.")
     if not any("solver_error" in model for model in models.values()):
         lines.append(
             "The solver's own error was not measured. That takes a more accurate `reference`."
@@ -62,20 +98,43 @@ def notes(figures: Figures) -> list[str]:
     return lines
 
 
+def _define_error(outputs: list[Figures]) -> str:
+    names_by_kind: dict[Against, list[str]] = {}
+    for output in outputs:
+        names_by_kind.setdefault(Against(output["measure"]), []).append(output["name"])
+    if len(names_by_kind) == 1:
+        (kind,) = names_by_kind
+        if len(outputs) == 1 or kind is Against.FUNCTION:
+            return f"The error is {_MEANINGS[kind]}."
+        return f"The error is that of the worst output. For each, it is {_MEANINGS[kind]}."
+    sentences = [
+        f"For {_some_of(names)} it is {_MEANINGS[kind]}." for kind, names in names_by_kind.items()
+    ]
+    return " ".join(["The error is that of the worst output.", *sentences])
+
+
+def _some_of(names: list[str]) -> str:
+    others = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + others
+
+
+def _define_metrics(units: dict[str, float]) -> str:
+    """`units` holds, for each quantity of an input, the change that the metrics count as 1."""
+    sentence = (
+        "The spectral norm is in units of the output for each unit of the input, both as 2-norms. "
+        "The Jacobian-error norm is in the output's units squared for each unit of the input."
+    )
+    if set(units.values()) <= {0, 1}:
+        return sentence
+    steps = [f"{number(unit)} in {name}" for name, unit in units.items() if unit]
+    return f"{sentence} One unit of the input is a change of {_some_of(steps)}."
+
+
 def _cause(attacked: Figures, discrete: bool) -> str:
     if attacked["input_change"] == 0:
         return "A change within the budget"
     change = percent(attacked["input_change"])
     return f"Flipping {change} of the input" if discrete else f"A change of {change} in the input"
-
-
-def _effect(attacked: Figures, subject: str) -> str:
-    before = percent(attacked["mean_before"])
-    after = percent(attacked["mean"])
-    worst = percent(attacked["worst"])
-    if before == after:
-        return f"leaves {subject} at {after} on average, and at {worst} at worst"
-    return f"raises {subject} from {before} to {after} on average, and to {worst} at worst"
 
 
 def _failures(errors: Figures, samples: str) -> str:

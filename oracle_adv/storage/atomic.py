@@ -5,11 +5,9 @@ import glob
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
-
-from ..core.errors import AlreadyExists, Argument
 
 
 @contextlib.contextmanager
@@ -44,22 +42,6 @@ def remove_partial(path: Path) -> None:
     """Deletes what writes of this file left behind when their process was killed."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         partial.unlink(missing_ok=True)
-
-
-def claim_folder(folder: Path, names: Iterable[str], overwrite: bool) -> None:
-    """Fails now, and not after minutes of work, if these files cannot or must not be written."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file, but the results need a folder.")
-    existing = [name for name in names if (folder / name).exists()]
-    if existing and not overwrite:
-        raise AlreadyExists(
-            f"{folder} already holds {existing[0]}. Choose another folder, or pass ",
-            Argument("overwrite", True),
-            ".",
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(f"{folder} is not writable.")
 
 
 def write_json(path: Path, record: Any) -> None:

@@ -1,5 +1,6 @@
 import html
 import json
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +8,15 @@ import pytest
 from helpers import Linear, gap
 
 import oracle_adv as oa
-from oracle_adv.auditing import attacks, stages
-from oracle_adv.checking import dataset
+from oracle_adv.auditing import checks, clean, gradient_search, sampling, stages
 from oracle_adv.core.errors import Argument, ArgumentError
 from oracle_adv.problems.experiment import headline_figures
 
 NAME = "<b>a&b</b>"
 XS = np.float32(np.tile([0, 10, 0], (5, 1)))
 IDENTITY = oa.FunctionOracle(lambda x: x)
-# Its error is 0.5 x[0] and 0.01 x[1]: 1% at the inputs, and about 5% a step of 1 away.
+# Its errors are 0.5 x[0] and 0.01 x[1]. No output has a spread, so each is judged against the size
+# of the second, 10. That gives 1% at the inputs, and 5% a step of 1 away.
 MODEL = Linear(np.diag(np.float32([1.5, 1.01, 1])))
 
 
@@ -23,19 +24,26 @@ def audit(model=MODEL, oracle=IDENTITY, xs=XS, **options):
     return oa.audit(model, oracle, xs, oa.LpBall(1.0), progress=False, **options)
 
 
+def says_nan(text):
+    return re.search(r"\bnan\b", re.sub(r'base64,[^"]*', "", text), re.IGNORECASE)
+
+
 def test_the_figures_and_files_of_a_known_case(tmp_path):
     reference = oa.FunctionOracle(lambda x: 1.0001 * x)
     models = {NAME: MODEL, "$x$ [red]": Linear(np.eye(3, dtype=np.float32))}
     report = audit(models, reference=reference, outputs=XS, suites={"far": {"<i>": XS + 1}})
     assert report.figures["findings"][0] == (
-        f"A change of 10% in the input raises the error of {NAME} from 1% to 5.1% on average, and "
-        "to 5.1% at worst. The solver's own error there is 0.01%."
+        f"A change of 10% in the input raises the error of {NAME} from 1% to 5% on average, and "
+        "to 5% at worst. The solver's own error there is 0.01%."
     )
     figures = report.figures["models"][NAME]
     assert figures["spectral_norm"] == {"mean": pytest.approx(0.5), "exact": True}
     assert figures["jacobian_error"]["mean"] == pytest.approx(1e-3, rel=1e-3)
     assert [row["radius"] for row in figures["budgets"]] == [0.125, 0.25, 0.5, 1]
-    assert report.worst_error == pytest.approx(0.26**0.5 / 10, rel=1e-2)
+    assert report.worst_error == pytest.approx(0.05, rel=1e-2) and report.verdict == "undecided"
+    assert figures["relative_l2"]["attacked"]["worst"] == pytest.approx(0.26**0.5 / 10, rel=1e-2)
+    in_units = [output["worst_in_units"] for output in figures["outputs"]]
+    assert in_units == pytest.approx([0.5, 0.11, 0], rel=1e-2)
     assert all(name in str(report) for name in models) and "lower bound" in str(report)
 
     report.save(tmp_path)
@@ -43,7 +51,9 @@ def test_the_figures_and_files_of_a_known_case(tmp_path):
     assert html.escape(NAME) in page and "<b>" not in page and "<i>" not in page
     assert "http" not in page.split("base64")[0] and page.count("<img") == 4
     saved = json.loads((tmp_path / "audit.json").read_text())
-    assert saved["format_version"] == 1
+    assert saved["format_version"] == 2 and not says_nan(page)
+    assert saved["constraint_settings"]["radius"] == 1 and saved["key"]["data"] == [0, 0]
+    assert len({digests["weights"] for digests in saved["model_digests"].values()}) == 2
     assert saved["models"][NAME]["clean"]["mean"] == pytest.approx(0.01, rel=1e-3)
     worst = oa.load_dataset(tmp_path / "worst.npz")
     assert gap(np.abs(worst.inputs[0]), [1, 10, 0]) < 1e-2
@@ -55,22 +65,14 @@ def test_the_figures_and_files_of_a_known_case(tmp_path):
 def test_failures_are_counted_and_never_pass(tmp_path):
     xs = XS * np.float32([[1], [1], [-1], [1], [1]])
     oracle = oa.FunctionOracle(lambda x: (x, x[1] > 0), has_status=True)
-    report = audit(lambda x: jnp.round(x + 0.3), oracle, xs, steps=4)
+    report = audit(lambda x: jnp.round(x + 0.3), oracle, xs, steps=4, check=False, max_error=9)
     assert "Every attack failed (4 NO_GRADIENT)" in report.figures["findings"][0]
-    assert "1 of 5 clean samples failed (1 FAILED)" in report._repr_html_()
-    assert report.worst_error == np.inf
+    assert "1 of 5 clean samples failed (1 FAILED)" in str(report)
+    assert report.worst_error == np.inf and report.verdict == "undecided"
     report.save(tmp_path)
+    assert not says_nan(str(report) + (tmp_path / "report.html").read_text(encoding="utf-8"))
     saved = json.loads((tmp_path / "audit.json").read_text())
     assert saved["models"]["model"]["attacked"]["mean"] is None
-
-
-def test_the_worst_clean_input_is_attacked_and_unmeasured_ones_never_pass():
-    xs = np.float32(np.tile(XS, (8, 1)))
-    xs[17, 0] = 10
-    report = audit(xs=xs, samples=2, steps=3)
-    assert report.figures["models"]["model"]["attacked"]["worst_sample"] == 17
-    assert 0.35 < report.worst_error < 0.4 and audit(xs=xs, max_solves=30).worst_error == np.inf
-    assert audit(lambda x: x + 0.01, steps=3).worst_error == pytest.approx(1e-3 * 3**0.5, rel=1e-3)
 
 
 def test_on_a_suite_only_the_models_own_failures_close_the_gate():
@@ -87,14 +89,11 @@ def test_on_a_suite_only_the_models_own_failures_close_the_gate():
     assert worst_error(-10 * XS) == np.inf
 
 
-def test_results_json_takes_the_audits_relative_error():
-    """The error is half the input, which grows from 10 to 11: 5.5, over the clean target's 10."""
-    report = audit(lambda x: 1.5 * x, steps=5, check=False)
-    figures = report.figures["models"]["model"]
-    headline = headline_figures(figures)
-    assert headline["attacked_relative_error"] == figures["attacked"]["mean"]
-    assert headline["attacked_relative_error"] == pytest.approx(0.55, rel=1e-3)
-    assert headline["clean_relative_error"] == pytest.approx(0.5)
+def test_results_json_takes_the_relative_l2_error():
+    """The error's norm grows from 0.1 to the root of 0.26, over the clean target's 10."""
+    headline = headline_figures(audit().figures["models"]["model"])
+    assert headline["attacked_relative_error"] == pytest.approx(0.26**0.5 / 10, rel=1e-2)
+    assert headline["clean_relative_error"] == pytest.approx(0.01, rel=1e-3)
 
 
 WRONG_ADJOINT = oa.ExternalOracle(np.sin, lambda x, w: -np.cos(x) * w)
@@ -106,7 +105,7 @@ WRONG_ADJOINT = oa.ExternalOracle(np.sin, lambda x, w: -np.cos(x) * w)
         ({"oracle": WRONG_ADJOINT}, "taylor.*wrong sign", Argument("check", False)),
         ({"outputs": 2 * XS}, "another problem.*close to 2 times", Argument("outputs", None)),
         ({"outputs": XS[:2]}, "has 2 samples, but the inputs have 5", Argument("outputs")),
-        ({"max_solves": 3}, "is too few: it takes 8", Argument("max_solves", 3)),
+        ({"max_solves": 3}, r"is too few: it takes \d", Argument("max_solves", 3)),
     ],
 )
 def test_errors_carry_the_argument_that_settles_them(options, message, argument):
@@ -128,12 +127,15 @@ def test_all_stages_share_one_chunk_size(monkeypatch):
 
         monkeypatch.setattr(module, name, watched)
 
-    watch(dataset, "label")
-    watch(attacks, "attack")
-    for name in ("label", "run_checks", "jacobian_error", "spectral_norm"):
+    watch(clean, "label")
+    watch(sampling, "map_samples")
+    watch(gradient_search, "run_search")
+    for name in ("check_dataset", "examine_solver", "examine_model"):
+        watch(checks, name)
+    for name in ("jacobian_error", "spectral_norm"):
         watch(stages, name)
-    audit(outputs=XS, suites={"far": {"set": XS + 1}}, samples=3, steps=2)
-    assert list(sizes) == [3] and len(sizes[3]) == 6
+    audit(outputs=XS, suites={"far": {"set": XS + 1}}, samples=9)
+    assert list(sizes) == [5] and len(sizes[5]) == 8
 
 
 @pytest.mark.parametrize(("limit", "vjp"), [(60, True), (700, True), (300, False), (None, False)])

@@ -1,0 +1,160 @@
+"""One model's gradient search, as an audit runs it: briefly, in full, or at a smaller radius.
+
+All of these are the first steps of one compiled program, which maximises the audit's measure.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from ..attacks.adaptive import Adaptive
+from ..attacks.driver import fewest_solves, plan_search, run_search
+from ..attacks.gradients import GradientKind
+from ..attacks.objectives import AbstractObjective
+from ..attacks.result import AttackResult
+from ..attacks.search import Search
+from ..core import trees
+from ..core.batches import finite_rows, sample_size
+from ..core.output_errors import Measure
+from ..core.status import Status
+from ..metrics.scores import Cases, Judge
+from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
+from ..oracles.labels import Labelled
+from .limits import Limits
+from .setup import Indices, Setup
+
+_BRIEF_STEPS = 8
+_BRIEF_SOLVES = 100  # Where a step takes many solves, a brief attack has fewer steps,
+_FEWEST_BRIEF_STEPS = 4  # but at least these.
+_MOST_BRIEF_ATTACKS = 8  # Beyond this many outputs, several share one brief attack.
+_MOST_BRIEF_ESTIMATES = 3  # The same, where a step takes many solves.
+
+
+class WorstOutput(AbstractObjective):
+    """The largest error of some outputs.
+
+    Attributes:
+        measure: Gives the error of each output.
+        focus: True for the outputs that count.
+    """
+
+    measure: Measure
+    focus: Bool[np.ndarray, " outputs"]
+    needs_target: ClassVar[bool] = True
+    needs_clean: ClassVar[bool] = False
+    stop_gradient: ClassVar[bool] = False
+
+    def __call__(self, current: Evaluation, clean: Evaluation | None) -> Float[Array, ""]:
+        errors = self.measure(current.prediction, current.target)
+        return errors[0] if len(errors) == 1 else jnp.max(jnp.where(self.focus, errors, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Searches:
+    """The searches of one model.
+
+    Attributes:
+        brief: The screening. The gradient of the worst output says nothing about the others, one
+            of which may be about to fail. So each output, or group of outputs, has its own search.
+        full: The attack on the most promising inputs.
+        sweep: The attack at each smaller radius.
+        shortest_solves: The solves of the shortest search that is worth running.
+    """
+
+    brief: tuple[Search, ...]
+    full: Search
+    sweep: Search
+    shortest_solves: int
+
+
+def plan_searches(
+    setup: Setup, judge: Judge, model: Callable, *, steps: int | None, max_solves: int | None = None
+) -> Searches:
+    """The searches of one model. `steps` and `max_solves` are those of its full attack."""
+    error = prepare_operator(ErrorOperator(model, setup.oracle, judge.output_scale), setup.xs)
+    objective = WorstOutput(judge.measure, focus=np.ones(judge.measure.count, bool))
+    size = sample_size(setup.xs)
+    shortest_solves = fewest_solves(error, objective, size=size)
+    search = plan_search(
+        error,
+        objective,
+        Adaptive(),
+        size=size,
+        steps=steps,
+        max_solves=None if max_solves is None else max(max_solves, shortest_solves),
+        warm_start=True,
+        history=True,
+    )
+
+    step_solves = max(search.landscape.solves, 1)
+    brief_steps = int(np.clip(_BRIEF_SOLVES // step_solves, _FEWEST_BRIEF_STEPS, _BRIEF_STEPS))
+    most_groups = _MOST_BRIEF_ATTACKS if step_solves == 1 else _MOST_BRIEF_ESTIMATES
+    groups = np.arange(judge.measure.count) % most_groups
+    brief = []
+    for group in np.unique(groups):
+        focused = trees.replace(objective, focus=groups == group)
+        landscape = trees.replace(search.landscape, objective=focused)
+        brief.append(trees.replace(search, landscape=landscape).stopping_after(brief_steps))
+    return Searches(
+        brief=tuple(brief),
+        full=search.stopping_after(search.steps),
+        sweep=search.stopping_after(max(search.steps // 2, brief_steps)),
+        shortest_solves=shortest_solves,
+    )
+
+
+def count_solves(*searches: Search) -> int:
+    """The most solves that these searches take at one input."""
+    return sum(search.most_solves(warm_start=True) for search in searches)
+
+
+def run(
+    setup: Setup,
+    limits: Limits,
+    search: Search,
+    samples: Indices,
+    *,
+    stage: str,
+    share: float = 1.0,
+    init: PyTree[np.ndarray] | None = None,
+) -> AttackResult:
+    """Searches within a share of these inputs' radii, from `init` or from the inputs themselves."""
+    radii = share * setup.radii[samples]
+    xs = setup.inputs_at(samples)
+    result = run_search(
+        search,
+        setup.constraint_at(samples),
+        xs,
+        np.floor(radii) if setup.constraint.discrete else radii,
+        setup.keys_at(samples),
+        xs if init is None else init,
+        chunk_size=setup.chunk_size,
+        devices=setup.devices,
+    )
+    result = jax.device_get(result)
+    limits.record(stage, result.num_solves.sum())
+    return trees.replace(result, status=_without_harmless_flatness(result))
+
+
+def _without_harmless_flatness(result: AttackResult) -> Int[np.ndarray, " samples"]:
+    """The statuses, but `OK` where a gradient of zero is the truth.
+
+    So it is if the error is zero. And finite differences see whatever slope there is, while the
+    random changes look for the steps that a flat error may have.
+    """
+    is_true = (result.objective == 0) | (result.gradient is GradientKind.FINITE_DIFFERENCE)
+    harmless = (result.status == Status.NO_GRADIENT) & is_true
+    return np.where(harmless, np.int32(Status.OK), result.status)
+
+
+def as_cases(judge: Judge, samples: Indices, result: AttackResult) -> Cases:
+    """The points that a search returned. A search that failed may still have found an error."""
+    is_valid = finite_rows((result.labels, result.predictions))
+    status = np.where(is_valid, np.int32(Status.OK), result.status)
+    pairs = Labelled(model_inputs=result.model_inputs, labels=result.labels, status=status)  # pyright: ignore
+    return judge.compare(samples, result.inputs, pairs, result.predictions)

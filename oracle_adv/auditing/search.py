@@ -1,0 +1,177 @@
+"""The audit's search from start to end: plan it, screen all inputs, and attack the worst."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..attacks.gradients import GradientKind
+from ..attacks.result import AttackResult
+from ..checking.model import without_derivatives
+from ..core.errors import Argument, ArgumentError
+from ..core.status import Status
+from ..metrics.scores import Cases, worst_of_each
+from .attacks import SMALLER_BUDGETS, Screening, attack_in_full, most_promising, screen
+from .clean import Clean
+from .gradient_search import Searches, as_cases, count_solves, plan_searches
+from .limits import Limits
+from .plan import FEWEST_ATTACKED, Costs, Plan, make_plan
+from .sampling import design_changes
+from .setup import Indices, Setup
+from .stages import NUM_VERIFIED, metric_solves
+
+
+@dataclasses.dataclass(frozen=True)
+class Searched:
+    """What the search found. Each mapping has an entry for each model.
+
+    Attributes:
+        searches: The searches that were run.
+        random_changes: The number of random changes of each screened input.
+        screenings: What the screening found. It is empty if the limits left no room for it.
+        attacked: The inputs that were attacked in full, in increasing order.
+        attacks: The results of those attacks.
+        worst: The worst case so far at or around each clean input.
+        has_whole_gradient: Whether the search knew the error's slope in every direction.
+        gaps: Where a limit cut the search too short for a pass, in sentences.
+    """
+
+    searches: Mapping[str, Searches]
+    random_changes: int
+    screenings: Mapping[str, Screening]
+    attacked: Indices
+    attacks: Mapping[str, AttackResult]
+    worst: Mapping[str, Cases]
+    has_whole_gradient: Mapping[str, bool]
+    gaps: tuple[str, ...]
+
+
+def search(
+    setup: Setup,
+    limits: Limits,
+    clean: Clean,
+    *,
+    samples: int,
+    steps: int | None,
+    free_entries: int,
+    other_solves: int,
+) -> Searched:
+    """Screens every input that the limits leave room for, and attacks the most promising in full.
+
+    Args:
+        setup: The models, the oracle and the inputs.
+        limits: The audit's limits.
+        clean: What the clean inputs showed.
+        samples: The most inputs to attack in full.
+        steps: The steps of each full attack, or `None` for the default.
+        free_entries: How many entries of an input the constraint lets move.
+        other_solves: The solves of stages that do not depend on the plan, for the progress bar.
+    """
+    judge, num_inputs = clean.judge, len(clean.solved)
+    design = design_changes(
+        free_entries=free_entries, num_inputs=num_inputs, discrete=setup.constraint.discrete
+    )
+    searches = {
+        name: plan_searches(setup, judge, model, steps=steps)
+        for name, model in setup.models.items()
+    }
+    costs = _costs(setup, searches, random_changes=len(design.kinds))
+    plan = _plan(limits, costs, len(setup.models), num_inputs=num_inputs, samples=samples)
+    limits.planned_solves = min(limits.solves + plan.solves + other_solves, limits.max_solves)
+
+    screenings = screen(
+        setup,
+        limits,
+        judge,
+        design,
+        searches,
+        most_promising(clean.cases, clean.solved)[: plan.screened],
+        solves_per_input=costs.screening,
+        reserve=min(plan.attacked, FEWEST_ATTACKED) * (plan.attack_solves or costs.attack),
+    )
+    worst = dict(clean.cases)
+    for name, screening in screenings.items():
+        worst[name] = worst_of_each(worst[name], screening.worst)
+
+    if plan.attack_solves is not None:
+        spare = plan.attack_solves - costs.shortest_attack
+        for name, model in setup.models.items():
+            solves = searches[name].shortest_solves + spare // len(setup.models)
+            most_steps = searches[name].full.steps
+            searches[name] = plan_searches(setup, judge, model, steps=most_steps, max_solves=solves)
+    candidates = most_promising(worst, clean.solved)[: plan.attacked]
+    attacked, attacks = attack_in_full(setup, limits, searches, worst, candidates)
+    for name, result in attacks.items():
+        worst[name] = worst_of_each(worst[name], as_cases(judge, attacked, result))
+
+    screened = max((len(screening.status) for screening in screenings.values()), default=0)
+    wanted = min(samples, num_inputs)
+    limits.skipped += _left_out(plan, screened, num_inputs, len(attacked), wanted)
+    gaps = []
+    if screened < num_inputs or len(clean.cases[next(iter(worst))].sample) < setup.num_inputs:
+        gaps.append(f"A limit cut the screening short, at {screened} of {setup.num_inputs} inputs.")
+    if plan.attack_solves is not None or len(attacked) < min(wanted, FEWEST_ATTACKED):
+        gaps.append("A limit left no room to attack the most promising inputs in full.")
+    return Searched(
+        searches=searches,
+        random_changes=len(design.kinds),
+        screenings=screenings,
+        attacked=attacked,
+        attacks=attacks,
+        worst=worst,
+        has_whole_gradient={
+            name: _has_whole_gradient(each, free_entries) for name, each in searches.items()
+        },
+        gaps=tuple(gaps),
+    )
+
+
+def _costs(setup: Setup, searches: Mapping[str, Searches], *, random_changes: int) -> Costs:
+    models = searches.values()
+    sweep = len(SMALLER_BUDGETS) * count_solves(*(each.sweep for each in models))
+    return Costs(
+        screening=random_changes + sum(count_solves(*each.brief) for each in models),
+        attack=count_solves(*(each.full for each in models)),
+        shortest_attack=sum(each.shortest_solves for each in models),
+        later=sweep + sum(metric_solves(setup)),
+    )
+
+
+def _plan(limits: Limits, costs: Costs, num_models: int, *, num_inputs: int, samples: int) -> Plan:
+    """Every audit needs one attack. That may pass the limit on time, but not the one on solves."""
+    needed = limits.solves + min(costs.attack, costs.shortest_attack)
+    if needed > limits.max_solves:
+        raise ArgumentError(
+            Argument("max_solves", limits.max_solves), f" is too few: it takes {needed}."
+        )
+    available = max(limits.solves_left() - NUM_VERIFIED * num_models, 0)
+    return make_plan(costs, available=available, num_inputs=num_inputs, samples=samples)
+
+
+def _left_out(plan: Plan, screened: int, num_inputs: int, attacked: int, wanted: int) -> list[str]:
+    left_out = []
+    if screened < num_inputs:
+        left_out.append(f"the screening of {num_inputs - screened} of {num_inputs} inputs")
+    if attacked < wanted:
+        left_out.append(f"the attack on {wanted - attacked} of {wanted} inputs")
+    if plan.attack_solves is not None:
+        left_out.append(f"the full search: each input had {plan.attack_solves} solves")
+    return left_out
+
+
+def _has_whole_gradient(searches: Searches, free_entries: int) -> bool:
+    landscape = searches.full.landscape
+    if landscape.kind is GradientKind.FINITE_DIFFERENCE:
+        return landscape.directions >= free_entries
+    return landscape.kind is GradientKind.EXACT
+
+
+def with_flat_models_differenced(setup: Setup, searched: Searched) -> Setup | None:
+    """The setup without the derivative of each model that had none at some input, if any had."""
+    models = dict(setup.models)
+    for name, screening in searched.screenings.items():
+        if np.any(np.append(screening.status, searched.attacks[name].status) == Status.NO_GRADIENT):
+            models[name] = without_derivatives(models[name])
+    if all(models[name] is setup.models[name] for name in models):
+        return None
+    return dataclasses.replace(setup, models=models)

@@ -1,0 +1,155 @@
+"""What an audit has shown about a model: a pass, a failure, or neither.
+
+One error above the limit proves a failure. A pass is the absence of one, so it means something
+only if the search was whole and sound. Whatever stands in the way of that is a *gap*.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from ..core.output_errors import Measure
+from ..core.status import Status
+from ..report.figures import name_of_worst_output
+from ..report.findings import ModelAudit
+from ..report.numbers import error_text
+
+Outcome = Literal["pass", "fail", "undecided"]
+
+# A search that has only an estimate of the gradient, in some of the directions, has been seen to
+# find as little as a third of the worst error. It passes only with this margin to spare.
+ESTIMATE_MARGIN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """The outcome for one model, or for all.
+
+    Attributes:
+        outcome: `"pass"`, `"fail"` or `"undecided"`.
+        reasons: Why, in sentences.
+        worst_error: The largest error that was found. It is infinite if there is a gap, or if the
+            model's output was not finite somewhere.
+    """
+
+    outcome: Outcome
+    reasons: tuple[str, ...]
+    worst_error: float
+
+
+def judge_model(
+    name: str,
+    found: ModelAudit,
+    measure: Measure,
+    *,
+    max_error: float | None,
+    gaps: tuple[str, ...],
+) -> Verdict:
+    """The verdict on one model, given the gaps that all models of the audit share."""
+    model = "the model" if name == "model" else name
+    overflows = _overflows(model, found)
+    gaps = (*gaps, *_failed_searches(model, found))
+    largest = largest_error(found)
+    worst_error = math.inf if overflows or gaps else largest
+
+    def show(error: float) -> str:
+        return error_text(error, is_share=measure.is_share)
+
+    if max_error is None:
+        no_limit = "No limit on the error was given, so nothing can pass."
+        outcome = "fail" if overflows else "undecided"
+        return Verdict(outcome, (*(overflows or [no_limit]), *gaps), worst_error)
+    faults = [*overflows, *_errors_above(max_error, model, found, measure)]
+    if faults:
+        return Verdict("fail", tuple(faults), worst_error)
+    if gaps:
+        return Verdict("undecided", gaps, worst_error)
+    within = f"The worst error of {model} is {show(largest)}, and the limit is {show(max_error)}."
+    if not found.has_whole_gradient and ESTIMATE_MARGIN * largest > max_error:
+        weak = (
+            "But the search had no exact gradient, and may have missed much. Such a search passes "
+            f"only below {show(max_error / ESTIMATE_MARGIN)}."
+        )
+        return Verdict("undecided", (within, weak), worst_error)
+    return Verdict("pass", (within,), worst_error)
+
+
+def combine(verdicts: Mapping[str, Verdict]) -> Verdict:
+    """The verdict on all the models, which is the worst of theirs."""
+    outcomes = {verdict.outcome for verdict in verdicts.values()}
+    outcome = "fail" if "fail" in outcomes else "undecided" if "undecided" in outcomes else "pass"
+    deciding = [verdict for verdict in verdicts.values() if verdict.outcome == outcome]
+    reasons = dict.fromkeys(reason for verdict in deciding for reason in verdict.reasons)
+    worst_error = max(verdict.worst_error for verdict in verdicts.values())
+    return Verdict(outcome, tuple(reasons), worst_error)
+
+
+def largest_error(found: ModelAudit) -> float:
+    """The largest error that was measured, against the oracle or against the reference."""
+    measured = [found.worst.scores, found.scores.against_reference]
+    errors = [scores.errors.ravel() for scores in measured if scores is not None]
+    return float(np.fmax.reduce(np.concatenate(errors)))
+
+
+def _overflows(model: str, found: ModelAudit) -> list[str]:
+    """Where the model's output was not finite. No limit allows that."""
+    faults = []
+    samples = found.worst.sample[found.worst.scores.overflows]
+    if len(samples):
+        faults.append(
+            f"The output of {model} is not finite at or near {len(samples)} of the inputs, first "
+            f"sample {samples[0]}."
+        )
+    for suite, sets in found.scores.suites.items():
+        if any(scores.overflows.any() for scores in sets.values()):
+            faults.append(f"The output of {model} is not finite on the suite {suite}.")
+    return faults
+
+
+def _errors_above(max_error: float, model: str, found: ModelAudit, measure: Measure) -> list[str]:
+    faults = []
+    limit = error_text(max_error, is_share=measure.is_share)
+    errors = np.fmax.reduce(found.worst.scores.errors, axis=1)
+    if np.any(errors > max_error):
+        row = int(np.nanargmax(errors))
+        output = name_of_worst_output(found.worst.scores.errors[row], measure)
+        worst = error_text(float(errors[row]), is_share=measure.is_share)
+        faults.append(
+            f"The worst error of {model} is {worst}, and the limit is {limit}. It is "
+            f"{'' if output is None else f'in {output}, '}near sample {found.worst.sample[row]}. "
+            f"The limit is passed near {np.count_nonzero(errors > max_error)} of "
+            f"{len(errors)} inputs."
+        )
+    against_reference = found.scores.against_reference
+    if (
+        not faults
+        and against_reference is not None
+        and np.any(against_reference.errors > max_error)
+    ):
+        worst = error_text(float(np.nanmax(against_reference.errors)), is_share=measure.is_share)
+        faults.append(
+            f"Against the more accurate reference, the error of {model} is {worst}, and the limit "
+            f"is {limit}. The oracle itself is not accurate enough."
+        )
+    return faults
+
+
+def _failed_searches(model: str, found: ModelAudit) -> list[str]:
+    """The gaps that failed solves and failed gradients leave."""
+    solver = found.scores.solver
+    statuses = {
+        "The oracle failed at some clean inputs": found.scores.clean.status,
+        f"Screening {model} failed near some inputs": found.scores.screening_status,
+        f"Attacking {model} failed near some inputs": found.attack.status,
+        "The reference failed at some of the worst cases": [] if solver is None else solver.status,
+    }
+    gaps = []
+    for what, status in statuses.items():
+        status = np.asarray(status, np.int32)
+        failures = Status.summarise(status[status != Status.MODEL_NONFINITE])
+        if failures:
+            gaps.append(f"{what} ({failures}), so the error there is unknown.")
+    return gaps
