@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
 
 from ..core import trees
 from ..metrics.scores import Cases, Judge
@@ -31,12 +32,14 @@ class Clean:
         cases: Each model at the inputs that the limits left room to solve.
         solved: The inputs that the oracle could solve, in increasing order.
         targets: Their targets.
+        resolution: For each output, the error that the last digit of a target stands for.
     """
 
     judge: Judge
     cases: Mapping[str, Cases]
     solved: Indices
     targets: PyTree[np.ndarray]
+    resolution: Float[np.ndarray, " errors"]
 
 
 def measure_clean(setup: Setup, limits: Limits, options: OutputOptions) -> Clean:
@@ -58,7 +61,15 @@ def measure_clean(setup: Setup, limits: Limits, options: OutputOptions) -> Clean
     cases = {
         name: judge.evaluate(model, indices, inputs, pairs) for name, model in setup.models.items()
     }
-    return Clean(judge=judge, cases=cases, solved=indices[pairs.ok], targets=targets)
+    rounded = jax.tree.map(lambda leaf: leaf + leaf * jnp.finfo(leaf.dtype).eps, pairs.labels)
+    rounding_errors = judge.compare(indices, inputs, pairs, rounded).scores.errors
+    return Clean(
+        judge=judge,
+        cases=cases,
+        solved=indices[pairs.ok],
+        targets=targets,
+        resolution=np.fmax.reduce(rounding_errors),
+    )
 
 
 def solve(setup: Setup, limits: Limits, xs: PyTree, stage: str) -> Labelled:

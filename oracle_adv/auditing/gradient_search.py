@@ -28,6 +28,7 @@ from ..oracles.labels import Labelled
 from .limits import Limits
 from .setup import Indices, Setup
 
+_SWEEP_SHARE = 0.4  # The steps at a smaller radius, as a share of those of the full attack.
 _BRIEF_STEPS = 8
 _BRIEF_SOLVES = 100  # Where a step takes many solves, a brief attack has fewer steps,
 _FEWEST_BRIEF_STEPS = 4  # but at least these.
@@ -103,7 +104,7 @@ def plan_searches(
     return Searches(
         brief=tuple(brief),
         full=search.stopping_after(search.steps),
-        sweep=search.stopping_after(max(search.steps // 2, brief_steps)),
+        sweep=search.stopping_after(max(round(_SWEEP_SHARE * search.steps), brief_steps)),
         shortest_solves=shortest_solves,
     )
 

@@ -42,6 +42,7 @@ class Outcomes:
         screening = self.searched.screenings.get(name)
         verified = self.verified.get(name) if self.verified else None
         scores = StageScores(
+            resolution=self.clean.resolution,
             clean=clean.scores,
             random=None if screening is None else screening.random.scores,
             screened=None if screening is None else screening.worst.scores,

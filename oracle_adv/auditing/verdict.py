@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from ..core import trees
 from ..core.output_errors import Measure
 from ..core.status import Status
 from ..report.figures import name_of_worst_output
@@ -65,6 +66,13 @@ def judge_model(
     faults = [*overflows, *_errors_above(max_error, model, found, measure)]
     if faults:
         return Verdict("fail", tuple(faults), worst_error)
+    resolution = float(found.scores.resolution.max())
+    if resolution > max_error:
+        gaps += (
+            f"The limit is {show(max_error)}, but {trees.dtype_of(found.worst.labels)} cannot show "
+            f"an error below {show(resolution)} in these outputs. Subtract their offset, or work "
+            "in float64.",
+        )
     if gaps:
         return Verdict("undecided", gaps, worst_error)
     within = f"The worst error of {model} is {show(largest)}, and the limit is {show(max_error)}."
@@ -110,31 +118,32 @@ def _overflows(model: str, found: ModelAudit) -> list[str]:
 
 
 def _errors_above(max_error: float, model: str, found: ModelAudit, measure: Measure) -> list[str]:
-    faults = []
-    limit = error_text(max_error, is_share=measure.is_share)
-    errors = np.fmax.reduce(found.worst.scores.errors, axis=1)
-    if np.any(errors > max_error):
-        row = int(np.nanargmax(errors))
-        output = name_of_worst_output(found.worst.scores.errors[row], measure)
-        worst = error_text(float(errors[row]), is_share=measure.is_share)
-        faults.append(
-            f"The worst error of {model} is {worst}, and the limit is {limit}. It is "
-            f"{'' if output is None else f'in {output}, '}near sample {found.worst.sample[row]}. "
-            f"The limit is passed near {np.count_nonzero(errors > max_error)} of "
-            f"{len(errors)} inputs."
-        )
+    """Where an error is above the limit, and is more than rounding."""
+
+    def show(error: float) -> str:
+        return error_text(float(error), is_share=measure.is_share)
+
+    limits = np.maximum(max_error, found.scores.resolution)
+    errors = found.worst.scores.errors
+    is_above = errors > limits
+    if is_above.any():
+        errors = np.where(is_above, errors, 0)
+        row = int(errors.max(axis=1).argmax())
+        output = name_of_worst_output(errors[row], measure)
+        return [
+            f"The worst error of {model} is {show(errors.max())}, and the limit is "
+            f"{show(max_error)}. It is {'' if output is None else f'in {output}, '}near sample "
+            f"{found.worst.sample[row]}. The error is above the limit near "
+            f"{np.count_nonzero(is_above.any(axis=1))} of {len(errors)} inputs."
+        ]
     against_reference = found.scores.against_reference
-    if (
-        not faults
-        and against_reference is not None
-        and np.any(against_reference.errors > max_error)
-    ):
-        worst = error_text(float(np.nanmax(against_reference.errors)), is_share=measure.is_share)
-        faults.append(
-            f"Against the more accurate reference, the error of {model} is {worst}, and the limit "
-            f"is {limit}. The oracle itself is not accurate enough."
-        )
-    return faults
+    if against_reference is not None and np.any(against_reference.errors > limits):
+        return [
+            f"Against the more accurate reference, the error of {model} is "
+            f"{show(np.nanmax(against_reference.errors))}, and the limit is {show(max_error)}. The "
+            "oracle itself is not accurate enough."
+        ]
+    return []
 
 
 def _failed_searches(model: str, found: ModelAudit) -> list[str]:

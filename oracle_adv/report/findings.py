@@ -24,6 +24,7 @@ class StageScores:
     """The errors that each stage of an audit found, in the audit's measure.
 
     Attributes:
+        resolution: For each output, the error that the last digit of a target stands for.
         clean: At the clean inputs that the limits left room for.
         random: The errors of each screened input's worst random change, or `None` if the limits
             left no room for screening.
@@ -37,6 +38,7 @@ class StageScores:
         suites: On each set of each shifted suite.
     """
 
+    resolution: Float[np.ndarray, " errors"]
     clean: Scores
     random: Scores | None
     screened: Scores | None
