@@ -1,7 +1,6 @@
 """The stages of an audit that search: screening, the full attack, and the smaller radii."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -167,8 +166,7 @@ def sweep_radii(
 
 def _mean_radius(setup: Setup, share: float) -> float:
     """The radius that the sweep lists for a share of the constraint's."""
-    radius = share * float(np.mean(setup.radii))
-    return math.floor(radius) if setup.constraint.discrete else radius
+    return float(setup.share_of(np.mean(setup.radii, dtype=float), share))
 
 
 def _in_batches(

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
+from ..constraints.data_ball import DataBall
 from ..constraints.product import Constraints, as_constraint
 from ..core.arguments import check_count, check_positive
 from ..core.errors import Argument, ArgumentError
@@ -41,7 +42,7 @@ def audit(
     model: Callable | TrainResult | Mapping[str, Callable | TrainResult],
     oracle: AbstractOracle,
     xs: PyTree,
-    constraint: Constraints,
+    constraint: Constraints | None = None,
     *,
     max_error: float | None = None,
     measure: Choices = None,
@@ -67,7 +68,7 @@ def audit(
     then solves the worst cases again more accurately, attacks at three smaller radii, and computes
     the local metrics. Under a limit it lists what it had to leave out.
 
-        report = audit(model, oracle, xs, LpBall(0.1, rms=True), max_error=0.05)
+        report = audit(model, oracle, xs, max_error=0.05)
         assert report.verdict == "pass", report.reasons
 
     Args:
@@ -75,7 +76,9 @@ def audit(
             [`TrainResult`][oracle_adv.TrainResult] also brings its training curves.
         oracle: The solver.
         xs: Inputs that the model was not trained on, with the batch on the leading axis.
-        constraint: How far each input may move.
+        constraint: How far each input may move. The default is
+            [`DataBall(xs)`][oracle_adv.DataBall]: one standard deviation of the changes that the
+            inputs themselves show. That takes at least 8 inputs.
         max_error: The largest error that passes, such as 0.05 for 5%. Without it nothing passes.
         measure: What each output's root mean square error is divided by. An output is a leaf, a
             channel or an entry of a short vector, and the worst one counts. `"spread"` is the
@@ -116,7 +119,7 @@ def audit(
         check_count("steps", steps)
     if max_error is not None:
         check_positive("max_error", max_error, or_zero=True)
-    constraint = as_constraint(constraint)
+    constraint = DataBall(xs) if constraint is None else as_constraint(constraint)
     options = OutputOptions(measure, mask=output_mask, weights=output_weights, scale=output_scale)
     key = jax.random.key(0) if key is None else as_key(key)
     models, histories = _models_and_histories(model)
@@ -161,12 +164,16 @@ def audit(
             worst = {name: cases.at(attacked) for name, cases in searched.worst.items()}
             reference = masked_oracle(reference, output_mask)
             verified = stages.verify_worst_cases(limits, judge, reference, worst)
+        sweeps = sweep_radii(setup, limits, judge, searched.searches, attacked, searched.attacks)
+        worst = {name: worst_of_each(searched.worst[name], *sweeps[name].cases) for name in models}
         outcomes = Outcomes(
             clean=clean,
             checked=checked,
             searched=searched,
             verified=verified,
-            sweeps=sweep_radii(setup, limits, judge, searched.searches, attacked, searched.attacks),
+            sweeps=sweeps,
+            worst=worst,
+            plausibility=stages.assess_worst_cases(setup, worst),
             metrics=stages.measure_locally(setup, limits, judge, attacked, input_scale),
             shifted=stages.measure_shifted(setup, limits, judge, suites),
         )
@@ -176,6 +183,7 @@ def audit(
         models={name: outcomes.of_model(name, histories.get(name)) for name in models},
         oracle=oracle,
         constraint=constraint,
+        is_design_space=setup.is_design_space,
         inputs=setup.xs,
         attacked=attacked,
         measure=judge.measure,

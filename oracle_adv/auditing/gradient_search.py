@@ -125,13 +125,12 @@ def run(
     init: PyTree[np.ndarray] | None = None,
 ) -> AttackResult:
     """Searches within a share of these inputs' radii, from `init` or from the inputs themselves."""
-    radii = share * setup.radii[samples]
     xs = setup.inputs_at(samples)
     result = run_search(
         search,
         setup.constraint_at(samples),
         xs,
-        np.floor(radii) if setup.constraint.discrete else radii,
+        setup.share_of(setup.radii[samples], share),
         setup.keys_at(samples),
         xs if init is None else init,
         chunk_size=setup.chunk_size,

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..metrics.scores import Cases, worst_of_each
+from ..constraints.plausibility import Plausibility
+from ..metrics.scores import Cases
 from ..metrics.suites import SuiteError
 from ..report.findings import ModelAudit, StageScores
 from ..training.history import Epoch
@@ -25,6 +26,8 @@ class Outcomes:
     searched: Searched
     verified: Mapping[str, Verified] | None
     sweeps: Mapping[str, Sweep]
+    worst: Mapping[str, Cases]
+    plausibility: Mapping[str, Mapping[int, Plausibility]]
     metrics: LocalMetrics
     shifted: Mapping[str, Mapping[str, Mapping[str, Cases]]]
 
@@ -57,7 +60,8 @@ class Outcomes:
             },
         )
         return ModelAudit(
-            worst=worst_of_each(self.searched.worst[name], *sweep.cases),
+            worst=self.worst[name],
+            plausibility=self.plausibility[name],
             scores=scores,
             clean=clean.norms,
             sweep=sweep.attacks,

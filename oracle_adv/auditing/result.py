@@ -43,6 +43,7 @@ class Audit:
         models: Each model's results, by name. A lone model is called `"model"`.
         oracle: The solver.
         constraint: The attacks' constraint.
+        is_design_space: Whether the constraint declares whole ranges valid, whatever the data.
         inputs: The clean inputs.
         attacked: The indices of the inputs that were attacked in full, in increasing order.
         measure: The outputs, and what each was judged against.
@@ -62,6 +63,7 @@ class Audit:
     models: dict[str, ModelAudit]
     oracle: AbstractOracle
     constraint: AbstractConstraint
+    is_design_space: bool
     inputs: PyTree[np.ndarray]
     attacked: Int[np.ndarray, " attacked"]
     measure: Measure
@@ -139,6 +141,7 @@ class Audit:
             "constraint": type(self.constraint).__name__,
             "allowed": self.constraint.describe(),
             "discrete": discrete,
+            "is_design_space": self.is_design_space,
             "random_changes": self.random_changes,
             "findings": [
                 finding(name, figures, discrete=discrete, is_share=is_share)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, PyTree
 
+from ..constraints.product import AbstractProduct
 from ..constraints.protocol import AbstractConstraint
 from ..constraints.resolution import inputs_and_radii
 from ..core import trees
@@ -53,6 +54,13 @@ class Setup:
         """The number of clean inputs."""
         return len(self.radii)
 
+    @property
+    def is_design_space(self) -> bool:
+        """Whether the constraint gives some entries a range, and not a distance from the input."""
+        constraint = self.constraint_at(0)
+        ranged = jax.eval_shape(lambda x: constraint.around(x).ranged(x), self.inputs_at(0))
+        return ranged is not None
+
     def inputs_at(self, indices: Indices | int) -> PyTree[np.ndarray]:
         """Some of the clean inputs."""
         return trees.take(self.xs, indices)
@@ -60,6 +68,11 @@ class Setup:
     def constraint_at(self, indices: Indices | int) -> AbstractConstraint:
         """The constraint for some of the clean inputs, whose masks and bounds may be their own."""
         return self.constraint.for_samples(self.xs, indices)
+
+    def share_of(self, radii: Float[np.ndarray, " *batch"], share: float) -> np.ndarray:
+        """A share of some radii. One that counts flips is rounded down, but a multiple is not."""
+        is_count = self.constraint.discrete and not isinstance(self.constraint, AbstractProduct)
+        return np.floor(share * radii) if is_count else share * radii
 
     def keys_at(self, indices: Indices | int) -> PRNGKeyArray:
         """The keys of some inputs. NumPy picks them, since indexing in JAX would compile."""

@@ -9,16 +9,19 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..attacks.verify import Verification
+from ..constraints.plausibility import Plausibility, assess_changes
 from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.batches import batch_size
 from ..execution.tracing import call_compiled
+from ..metrics.costs import most_solves_for_jacobian_error, most_solves_for_spectral_norm
 from ..metrics.local import JacobianError, jacobian_error
 from ..metrics.operator_norm import OperatorNorm, spectral_norm
 from ..metrics.scores import Cases, Judge, Scores
 from ..metrics.svd import Lanczos
 from ..oracles.labels import label
 from ..oracles.protocol import AbstractOracle
+from ..report.figures import LISTED_CASES
 from .clean import solve
 from .limits import Limits
 from .setup import Indices, Setup
@@ -97,7 +100,15 @@ class LocalMetrics:
 
 def metric_solves(setup: Setup) -> tuple[int, int]:
     """The most solves of the Jacobian-error norm and of the spectral norm, at one input."""
-    return 60 * len(setup.models), 60 * len(setup.models)
+    jacobian_solves = spectral_solves = 0
+    for model in setup.models.values():
+        jacobian_solves += most_solves_for_jacobian_error(
+            model, setup.oracle, setup.xs, directions=_METRIC_DIRECTIONS
+        )
+        spectral_solves += most_solves_for_spectral_norm(
+            model, setup.oracle, setup.xs, method=_LANCZOS, directions=_METRIC_DIRECTIONS
+        )
+    return jacobian_solves, spectral_solves
 
 
 def measure_locally(
@@ -114,6 +125,7 @@ def measure_locally(
                 model,
                 setup.oracle,
                 setup.inputs_at(samples),
+                constraint=setup.constraint_at(samples),
                 input_scale=input_scale,
                 output_scale=judge.output_scale,
                 directions=_METRIC_DIRECTIONS,
@@ -122,7 +134,7 @@ def measure_locally(
                 **options,
             )
             results[name] = jax.device_get(result)
-            limits.record(stage, solves * len(samples) // len(setup.models))
+            limits.record(stage, results[name].num_solves.sum())
         return results
 
     jacobian_solves, spectral_solves = metric_solves(setup)
@@ -155,6 +167,28 @@ def measure_shifted(
                 errors = trees.replace(cases, model_inputs=None, labels=None, predictions=None)
                 found[name].setdefault(suite, {})[title] = errors
     return found
+
+
+def assess_worst_cases(
+    setup: Setup, worst: Mapping[str, Cases]
+) -> dict[str, dict[int, Plausibility]]:
+    """How each model's worst few cases compare with the data, by the position of the clean input.
+
+    A model's entry is empty if there are too few inputs to judge by.
+    """
+    listed = {
+        name: trees.take(cases, cases.scores.worst_first()[:LISTED_CASES])
+        for name, cases in worst.items()
+    }
+    together = trees.concatenate(list(listed.values()))
+    assessed = assess_changes(setup.xs, setup.inputs_at(together.sample), together.inputs)
+    if assessed is None:
+        return {name: {} for name in worst}
+    in_turn = iter(assessed)
+    return {
+        name: {int(sample): next(in_turn) for sample in cases.sample}
+        for name, cases in listed.items()
+    }
 
 
 def count_inputs(sets: Mapping[str, PyTree]) -> int:

@@ -89,6 +89,7 @@ def audit(
     spelling = spelled_as(
         outputs=IGNORE_OUTPUTS,
         drop_endpoint="--drop-endpoint",
+        constraint="--radius",
         samples="--attacked",
         steps="--steps",
         max_error="--max-error",

@@ -22,7 +22,7 @@ from .findings import ModelAudit
 
 Figures = dict[str, Any]  # `audit.json`, or a part of it.
 
-_LISTED_CASES = 5
+LISTED_CASES = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +193,7 @@ def _output_figures(found: ModelAudit, measure: Measure) -> list[Figures]:
 def _worst_cases(found: ModelAudit, subject: Subject) -> list[Figures]:
     """The worst few cases, with the values of their scalars and the changes of their fields."""
     listed = []
-    for row in found.worst.scores.worst_first()[:_LISTED_CASES]:
+    for row in found.worst.scores.worst_first()[:LISTED_CASES]:
         error = float(found.worst.scores.error[row])
         if math.isnan(error):
             continue
@@ -210,12 +210,14 @@ def _worst_cases(found: ModelAudit, subject: Subject) -> list[Figures]:
             for part in subject.measure.parts
             if part.size == 1
         }
+        plausibility = found.plausibility.get(int(case.sample))
         listed.append(
             {
                 "sample": int(case.sample),
                 "error": error,
                 "overflows": overflows,
                 "output": output,
+                "plausibility": plausibility and dataclasses.asdict(plausibility),
                 "inputs": inputs,
                 "outputs": outputs,
             }

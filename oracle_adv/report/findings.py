@@ -8,6 +8,7 @@ from jaxtyping import ArrayLike, Float, Int
 
 from ..attacks.result import AttackResult
 from ..attacks.verify import Verification
+from ..constraints.plausibility import Plausibility
 from ..core import trees
 from ..core.measures import floor_for, relative_error
 from ..metrics.generalisation import GeneralisationError
@@ -58,6 +59,8 @@ class ModelAudit:
 
     Attributes:
         worst: The worst case that any stage found at or around each clean input.
+        plausibility: How the worst few of those compare with the data, by the position of their
+            clean input. It is empty if there are too few inputs to judge by.
         scores: The errors that each stage found.
         clean: The error at the clean inputs.
         sweep: The full attacks, one for each radius.
@@ -71,6 +74,7 @@ class ModelAudit:
     """
 
     worst: Cases
+    plausibility: Mapping[int, Plausibility]
     scores: StageScores
     clean: GeneralisationError
     sweep: BudgetSweep

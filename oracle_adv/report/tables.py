@@ -1,6 +1,7 @@
 """An audit's figures as tables, for the terminal and the page alike."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -177,6 +178,11 @@ def _case_column(case: Figures, show: Show, outputs: list[Figures]) -> dict[str,
     cells = {"Error": "overflow" if case["overflows"] else show(case["error"])}
     if len(outputs) > 1:
         cells["Worst output"] = case["output"] or ""
+    if case["plausibility"] is not None:
+        distance = case["plausibility"]["distance"]
+        shown = number(distance, 2) if math.isfinite(distance) else "outside it"
+        cells["Distance from the data (typically 1)"] = shown
+        cells["The change"] = case["plausibility"]["summary"]
     for name, values in case["inputs"].items():
         if "clean" not in values:
             cells[f"{name}: RMS change"] = number(values["rms_change"])

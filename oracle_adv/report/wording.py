@@ -80,8 +80,17 @@ def notes(figures: Figures) -> list[str]:
             if model[part]["failed"]:
                 failures = _failures(model[part], f"{part} samples")
                 lines.append(f"{name}: {failures}, and are left out of the means.")
+        worst = next((case["plausibility"] for case in model["worst_cases"]), None)
+        if worst is not None and not worst["plausible"] and not figures["is_design_space"]:
+            lines.append(
+                f"{name}: The worst case is unlike your inputs. {worst['summary']} If it cannot "
+                "occur, choose a constraint that rules it out."
+            )
         if model["derivative_note"]:
             lines.append(f"{name}: {model['derivative_note']}")
+    cases = [case for model in models.values() for case in model["worst_cases"]]
+    if not any(case["plausibility"] for case in cases):
+        lines.append("There are too few distinct inputs to tell if the worst cases are plausible.")
     kinds = {GradientKind(model["attacked"]["gradient"]) for model in models.values()}
     inexact = sorted(kinds - {GradientKind.EXACT})
     if inexact:

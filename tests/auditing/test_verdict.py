@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import oracle_adv as oa
+from oracle_adv.report.wording import notes
 
 SIZE, RADIUS, LIMIT = 3, 0.2, 0.05
 XS = np.float32(np.random.default_rng(0).uniform(-1, 1, (64, SIZE)))
@@ -127,6 +128,20 @@ def test_a_limit_finer_than_the_dtype_is_undecided():
     report = audit(exact, max_error=1e-3, check=False)
     assert report.verdict == "undecided" and "float32" in report.reasons[0]
     assert audit(exact, max_error=0.1, check=False).verdict == "pass"
+
+
+def test_by_default_the_data_says_what_may_change():
+    """The model is wrong only in the mean, which is zero in all the inputs."""
+    xs = np.float32(np.random.default_rng(0).normal(size=(32, 16)))
+    xs -= xs.mean(axis=1, keepdims=True)
+    case = (lambda x: 1.001 * x + x.mean(), oa.FunctionOracle(lambda x: x), xs)
+    report = oa.audit(*case, max_error=LIMIT, samples=4, check=False)
+    assert report.verdict == "pass" and "standard deviation" in report.figures["allowed"]
+    assert "unlike your inputs" not in str(report)
+
+    report = oa.audit(*case, oa.LpBall(0.5, rms=True), max_error=LIMIT, samples=4, check=False)
+    assert report.verdict == "fail"
+    assert "is a shift of the mean, which never varies" in " ".join(notes(report.figures))
 
 
 def test_an_undecided_check_of_the_adjoint_never_passes():
