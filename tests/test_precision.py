@@ -89,6 +89,31 @@ def test_with_x64_the_signal_is_kept(x64):
         oa.check_dataset(GAUGE, np.float32(NOISE), PRESSURE)
 
 
+@pytest.mark.parametrize(
+    ("solver", "cause"),
+    [(lambda x: 101325 + 0.01 * x, "varies by only"), (lambda x: 1e-39 * x, "underflows")],
+)
+def test_an_external_solvers_results_are_checked(solver, cause, key, x32):
+    oracle = oa.ExternalOracle(solver, dtype=np.float64)
+    for call in [
+        lambda: oa.label(oracle, NOISE),
+        lambda: oa.generalisation_error(jnp.sin, oracle, NOISE),
+        lambda: oa.attack(jnp.sin, oracle, NOISE, oa.LpBall(0.1), key=key, max_solves=20),
+        lambda: oa.audit(jnp.sin, oracle, NOISE, oa.LpBall(0.1), key=key, progress=False),
+    ]:
+        with pytest.raises(PrecisionError, match=f"outside JAX.*{cause}.*jax_enable_x64"):
+            call()
+
+
+def test_an_error_below_the_rounding_of_an_offset_is_refused(x32):
+    def energy(error):
+        return oa.ExternalOracle(lambda x: -5000 + x.sum() + error, dtype=np.float64)
+
+    with pytest.raises(PrecisionError, match="cannot tell its error from zero"):
+        oa.generalisation_error(energy(1e-4), energy(0), NOISE)
+    assert np.allclose(oa.generalisation_error(energy(0.5), energy(0), NOISE).norm, 0.5, atol=1e-3)
+
+
 def changes(xs, constraint, key):
     result = oa.attack(jnp.negative, oa.FunctionOracle(jnp.sin), xs, constraint, key=key, steps=1)
     return np.linalg.norm(np.float64(result.inputs) - xs, axis=1)

@@ -12,6 +12,7 @@ from ..core.arguments import check_count, check_type
 from ..core.batches import as_batch_like, batch_size, sample_size
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import sample_keys
+from ..core.rounding_log import check_results
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
 from ..execution.snapshots import Stamped
@@ -99,9 +100,11 @@ def attack(
         warm_start=init is not None,
         history=history,
     )
-    return run_search(
+    result = run_search(
         search, constraint, xs, radii, keys, init, chunk_size=chunk_size, devices=devices
     )
+    check_results(oracle, result.status)
+    return result
 
 
 def run_search(

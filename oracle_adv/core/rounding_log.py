@@ -10,17 +10,19 @@ from collections.abc import Hashable
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.typing import DTypeLike
-from jaxtyping import ArrayLike, Float, PyTree
+from jaxtyping import ArrayLike, Float, Int, PyTree
 
 from .precision import Summary, is_narrowed, refusal
+from .status import Status
 
 _LARGE_OFFSET = 128  # An output this many times its range spends 7 of float32's 24 bits on it.
 _LOCK = threading.Lock()  # One for all logs, so that an oracle can be copied.
 
 
 class RoundingLog:
-    """What a solver or a model outside JAX has returned. Its oracle holds this as a leaf.
+    """What a solver or a model outside JAX has returned.
 
     It keeps what earlier batches showed. So an output that is known to vary is not refused for a
     later batch of inputs that lie close together.
@@ -51,12 +53,26 @@ class RoundingLog:
             return dict(self._latest)
 
 
-def check_results(tree: PyTree, *, num_samples: int) -> None:
-    """Raises if code outside JAX, anywhere in this tree, returned what rounding has destroyed.
+class KeepsRoundingLog:
+    """A leaf of an oracle or a model, through which results from outside JAX come in."""
 
-    Call it when the work on a batch of `num_samples` has ended.
+    rounding: RoundingLog
+
+
+def check_results(oracle: PyTree, status: Int[ArrayLike, " batch"]) -> None:
+    """Raises if code outside JAX, anywhere in an oracle, returned what rounding has destroyed.
+
+    Args:
+        oracle: The oracle, which has just solved a batch of independent inputs.
+        status: Each sample's status. If it is traced, nothing has been solved, or is checked.
     """
-    for log in _logs(tree):
+    logs = _logs(oracle)
+    if not logs or isinstance(status, Tracer):
+        return
+    num_samples = int(np.sum(np.asarray(status) == Status.OK))
+    if num_samples == 0:
+        return
+    for log in logs:
         for name, summary in log.latest().items():
             summary.check(
                 name,
@@ -94,4 +110,4 @@ def check_errors(
 
 
 def _logs(tree: PyTree) -> list[RoundingLog]:
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, RoundingLog)]
+    return [leaf.rounding for leaf in jax.tree.leaves(tree) if isinstance(leaf, KeepsRoundingLog)]

@@ -7,6 +7,7 @@ from jaxtyping import Array, PyTree
 
 from ..core import trees
 from ..core.batches import as_batch
+from ..core.rounding_log import check_results
 from ..execution.chunks import explaining_scalar_samples, map_samples
 from ..execution.devices import Devices
 from ..execution.snapshots import values_only
@@ -26,7 +27,9 @@ def label_on_host(oracle: AbstractOracle, xs: PyTree[np.ndarray], devices: Devic
     xs = as_batch(xs, "xs")
     with explaining_scalar_samples(xs), values_only(xs), solving_every_input():
         oracle = prepare(oracle, xs)
-    return map_samples(_label_for_file, oracle, xs, chunk_size=None, devices=devices, on_host=True)
+    pairs = map_samples(_label_for_file, oracle, xs, chunk_size=None, devices=devices, on_host=True)
+    check_results(oracle, pairs.status)
+    return pairs
 
 
 def save_pairs(path: Path, xs: PyTree[np.ndarray], pairs: Labelled) -> None:

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int, PyTree
 
 from ..core import trees
 from ..core.batches import finite_rows
+from ..core.rounding_log import KeepsRoundingLog, RoundingLog
 from ..core.status import Status
 from ..oracles.ledger import Outcome
 from ..oracles.memory import REFUSED, Deliver, Lost, Sample, SolveMemory
@@ -38,7 +39,7 @@ class Request(enum.Enum):
     JVP = "jvp"
 
 
-class Host:
+class Host(KeepsRoundingLog):
     """The mutable side of an `ExternalOracle`, which works on NumPy batches.
 
     Attributes:
@@ -46,13 +47,15 @@ class Host:
         memory: What remembers the solves. It is `None` for a model, whose calls are not paid for.
         failures: The latest errors.
         states: The latest states, for derivatives that take one.
+        rounding: What the results were before they were rounded.
     """
 
-    def __init__(self, caller: Caller, memory: SolveMemory | None):
+    def __init__(self, caller: Caller, memory: SolveMemory | None, noise: float = 0.0):
         self.caller = caller
         self.memory = memory
         self.failures = FailureLog()
         self.states = RecentStates()
+        self.rounding = RoundingLog(noise)
         self._lock = threading.RLock()  # XLA may make two calls at once.
         self._outputs: dict[str, PyTree] = {}  # One output for each shape of input.
         self._ahead = SolvedAhead()
@@ -144,6 +147,9 @@ class Host:
                 status[row] = Status.NONFINITE if outcome == NONFINITE else Status.FAILED
         if is_derivative:
             status[status != Status.OK] = Status.GRADIENT_FAILED
+        elif outputs:
+            results = jax.tree.map(_stack_without_gaps, *outputs.values())
+            self.rounding.note(results, trees.dtype_of(like))
         return stack_outputs(outputs, len(wanted), like), status
 
     @property
@@ -261,6 +267,15 @@ class Host:
         if name == "forward" and has_own_store and not isinstance(outcome, Lost):
             cause += " The store keeps this failure until you pass `retry_failures=True`."
         self.failures.report(name, x, cause, is_quiet=outcome in (NONFINITE, REFUSED))
+
+
+def _stack_without_gaps(*rows: np.ndarray) -> np.ndarray:
+    """Stacks outputs. A valid value stands in for missing entries, so they widen no range."""
+    values = np.array(rows)
+    is_valid = np.isfinite(values)
+    if is_valid.all() or not is_valid.any():
+        return values
+    return np.where(is_valid, values, values[is_valid][0])
 
 
 def _samples(batch: Batch, rows: Int[np.ndarray, " rows"]) -> list[Sample]:

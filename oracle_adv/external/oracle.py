@@ -124,6 +124,7 @@ class ExternalOracle(AbstractExternalOracle):
                 store_path=None if store is None else Path(store).expanduser().absolute(),
                 retry_failures=retry_failures,
             ),
+            noise=noise,
         )
         self.switch = HostSwitch(
             workers=pool.count or _ASSUMED_WORKERS,

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from ..core import trees
 from ..core.batches import as_batch
 from ..core.measures import relative_error
-from ..core.rounding_log import check_errors
+from ..core.rounding_log import check_errors, check_results
 from ..core.status import PerSample, Solution
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
@@ -82,6 +82,7 @@ def generalisation_error(
         with values_only((error, xs)):
             error = prepare_operator(error, xs)
         result = map_samples(_at_input, error, xs, chunk_size=chunk_size, devices=devices)
+        check_results(oracle, result.status)
     if not trees.is_traced(result):
         check_errors(error.model, result.norm, result.target_norm)
     return result

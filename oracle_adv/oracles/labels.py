@@ -7,6 +7,7 @@ from ..core import trees
 from ..core.arguments import check_type
 from ..core.batches import as_batch
 from ..core.precision import check_batch
+from ..core.rounding_log import check_results
 from ..core.status import PerSample, Status
 from ..execution.chunks import explaining_scalar_samples, map_samples
 from ..execution.devices import Devices
@@ -54,7 +55,9 @@ def label(
     xs = as_batch(xs, "xs")
     with explaining_scalar_samples(xs), values_only(xs), solving_every_input():
         oracle = prepare(oracle, xs)
-    return map_samples(label_one, oracle, xs, chunk_size=chunk_size, devices=devices)
+    pairs = map_samples(label_one, oracle, xs, chunk_size=chunk_size, devices=devices)
+    check_results(oracle, pairs.status)
+    return pairs
 
 
 def label_one(oracle: AbstractOracle, x: PyTree[Array]) -> Labelled:
