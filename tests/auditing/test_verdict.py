@@ -145,11 +145,10 @@ def test_by_default_the_data_says_what_may_change():
 
 
 def test_an_undecided_check_of_the_adjoint_never_passes():
-    """This solver fails near the clean inputs but not at them, as if a probe broke it."""
+    """This solver fails everywhere but at the clean inputs, so nothing can test its adjoint."""
 
     def forward(x):
-        distance = np.abs(XS[:4] - x).max(axis=1).min()
-        if 0 < distance < 0.02:
+        if not any(np.array_equal(x, clean) for clean in XS[:4]):
             raise ValueError("no convergence")
         return np.sin(x)
 
