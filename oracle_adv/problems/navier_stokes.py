@@ -36,7 +36,8 @@ def navier_stokes_problem(size: Size = "reduced") -> Problem:
         # Inputs and outputs share their statistics, since outputs come back in as inputs.
         return Recurrent(normalised(model, data.labels, data.labels), steps=10)
 
-    flow = NavierStokes(points, viscosity=1e-5 if paper else 1e-3)
+    # The roughest sets of the suites are fixed, and start with a grid error of up to 9%.
+    flow = NavierStokes(points, viscosity=1e-5 if paper else 1e-3, grid_tolerance=0.12)
     return Problem(
         name="navier-stokes",
         oracle=Rollout(flow, interval=1.0, inputs=range(10), target=19),

@@ -102,3 +102,11 @@ def test_a_traced_forcing_that_would_be_dropped_gives_a_status():
 
     statuses = jax.jit(jax.vmap(status))(np.stack([two_waves(0.04), two_waves(0.06)]))
     assert statuses.tolist() == [oa.Status.OK, oa.Status.UNDER_RESOLVED]
+
+
+@pytest.mark.parametrize("size", ["reduced", "paper"])
+def test_the_roughest_benchmark_set_can_be_attacked(size, rng):
+    problem = oa.navier_stokes_problem(size)
+    x = np.asarray(jax.jit(problem.suites["mid"]["alpha 0.8, tau 2"])(jax.random.key(0)))
+    corner = x + 0.07 * np.ptp(x) * rng.choice([-1, 1], x.shape)
+    assert oa.label(problem.oracle.stepper, np.float32(corner[None])).ok.all()
