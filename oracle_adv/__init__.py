@@ -21,6 +21,7 @@ from .checking.dataset import DatasetCheck, check_dataset
 from .checking.oracle import Check, OracleCheck, check_oracle
 from .constraints.ball import LpBall
 from .constraints.band_limited import BandLimitedBall
+from .constraints.box import Box
 from .constraints.data_ball import DataBall
 from .constraints.flips import Flips
 from .constraints.protocol import AbstractConstraint, Region
@@ -126,6 +127,7 @@ __all__ = [
     "Audit",
     "BandLimitedBall",
     "BorrowedGradient",
+    "Box",
     "BudgetSweep",
     "Burgers",
     "Check",

@@ -176,7 +176,9 @@ class Loop(eqx.Module):
         key: PRNGKeyArray,
     ) -> tuple[LoopState, Record]:
         """The state after a reading at `state.z`, and the notes on that point."""
-        probe, usable = reading.probe, reading.usable
+        probe = reading.probe
+        # The search of a design space goes on where there is no slope.
+        usable = reading.usable if self.region.ranged is None else reading.status == 0
         proposal, rule_state = self.rule.step(self.region, probe, state.rule_state, key)
         # With no gradient to follow here, go halfway back. At the very start, as when the
         # objective is at its minimum of zero, take a small random step instead.

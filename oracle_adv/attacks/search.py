@@ -14,6 +14,7 @@ from ..core import trees
 from ..core.status import Status, first_failure, require
 from ..execution.loops import map_in_turn
 from ..oracles.error_operator import ErrorOperator, Evaluation
+from .exploring import needs_no_gradient, rule_for
 from .gradients import Landscape
 from .history import Record, history_of
 from .loop import Candidate, Loop, LoopState
@@ -64,7 +65,7 @@ class Search(eqx.Module):
 
         loop = Loop(
             landscape=self.landscape.around(clean),
-            rule=self.rule,
+            rule=rule_for(region, self.rule),
             region=region,
             clean=clean,
             steps=self.steps,
@@ -118,7 +119,7 @@ class Search(eqx.Module):
 
         if not loop.landscape.sees_truth:  # No point has a label yet, so the result needs one.
             z = state.kept.z
-            if not self.rule.returns_best:
+            if not loop.rule.returns_best:
                 z = jnp.where(state.active, state.z, z)
             return solve_at(z, active=path.active[0])
 
@@ -142,10 +143,11 @@ class Search(eqx.Module):
         stalled = jnp.all(failed[1:]) | (mostly_rejected & near_start)
 
         model_is_perfect = (best.evaluation.error == 0) & jnp.all(path.value == 0)
+        was_guided = self._had_gradient(state, best) | needs_no_gradient(region)
         status = first_failure(
             jnp.where(no_step_worked, path.status[0], 0),
             jnp.where(stalled, jnp.max(path.status), 0),
-            require(self._had_gradient(state, best) | model_is_perfect, Status.NO_GRADIENT),
+            require(was_guided | model_is_perfect, Status.NO_GRADIENT),
         )
         return jnp.where(region.radius > 0, status, 0)
 

@@ -33,6 +33,9 @@ class _AbstractRandom(AbstractSource):
         if region.constraint.discrete:  # Entries flip where the field is largest, of either sign.
             direction = jnp.abs(direction)
         perturbation = region.boundary(direction, steepest=False)
+        if region.ranged is not None:
+            uniform = jax.random.uniform(field_key, direction.shape, direction.dtype)
+            perturbation = jnp.where(region.ranged, region.spread(uniform), perturbation)
         x = trees.nan_unless(region.valid, region.input(perturbation))
         oracle = tasks.inputs_only(error.oracle) if self.keeps_label else error.oracle
         return Draw(
@@ -48,6 +51,7 @@ class RandomSolver(_AbstractRandom):
 
     Each is a Gaussian or a Matern field with no mean, of a correlation length from 0.015 to 0.24.
     Under `Flips`, the entries flip where such a field, or its high or middle band, is largest.
+    In a `Box`, points are drawn evenly from all of it.
 
     Attributes:
         jitter: Each draw scales the radius by a uniform factor within this distance of 1. The

@@ -123,7 +123,8 @@ class Reuse(AbstractSource):
     both this epoch's pair and the gradient that sets the next perturbation.
 
     The size of that perturbation is the radius times the fourth root of a uniform number. So all
-    sizes occur, but most lie near the boundary, where errors are largest.
+    sizes occur, but most lie near the boundary, where errors are largest. In a `Box`, half of the
+    next points come from anywhere in it instead, and the others from a short step uphill.
 
     Attributes:
         reset: The chance, in each epoch, that a sample returns to its clean input. The default is
@@ -156,6 +157,9 @@ class Reuse(AbstractSource):
             direction = normalise(direction) + 3 * memory / memory.size**0.5
         share = jax.random.uniform(radius_key, (), region.radius.dtype) ** 0.25
         perturbation = _scaled(region, share).boundary(direction)
+        if region.ranged is not None:
+            wandered = _wander(region, memory, direction, jax.random.fold_in(key, 1))
+            perturbation = jnp.where(region.ranged, wandered, perturbation)
         restart = jax.random.bernoulli(reset_key, self.reset) | (reading.status != 0)
 
         evaluation = reading.evaluation
@@ -166,6 +170,14 @@ class Reuse(AbstractSource):
             num_solves=jnp.int32(landscape.solves),
             memory=jnp.where(restart, 0, perturbation),
         )
+
+
+def _wander(region: Region, z: Vector, uphill: Vector, key: PRNGKeyArray) -> Vector:
+    """The next point in a design space: one from anywhere, or as often a short step uphill."""
+    point_key, choice_key = jax.random.split(key)
+    anywhere = region.spread(jax.random.uniform(point_key, z.shape, z.dtype))
+    share = jax.random.uniform(choice_key, (), z.dtype)
+    return jnp.where(share < 0.5, region.move(z, uphill, share * region.radius / 2), anywhere)
 
 
 def with_jitter(region: Region, jitter: float, key: PRNGKeyArray) -> Region:
