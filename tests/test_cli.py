@@ -177,7 +177,7 @@ AUDIT = "audit --model my_project:network --oracle my_project:solver"
         ),
         ("generate --oracle my_project:host --inputs xs.npy --out a.npz", "ExternalOracle"),
         (AUDIT, "needs --inputs"),
-        (f"{AUDIT} --inputs xs.npy", "needs --radius"),
+        (f"{AUDIT} --inputs xs.npy --samples 5", "at least 8 inputs .* with --radius"),
         (f"{AUDIT} --inputs pairs.npz", "--input-key and --output-key.*'p'"),
         (f"{AUDIT} --inputs pairs.npz --input-key p --output-key q --radius 1", "--ignore-outputs"),
         (f"{AUDIT} --inputs xs.npy --radius -1", ": --radius must be finite"),

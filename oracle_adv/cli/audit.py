@@ -80,7 +80,7 @@ def audit(
     oracle = solver.build()
     models = {name: model_from(spec, like, add_channel) for name, spec in specs.items()}
     dataset = data.load(solver, keys.test, split="test")
-    constraint = budget.build(solver, dataset.inputs)
+    constraint = budget.build(solver, dataset.inputs, box=data.box)
     shifted_suites = {
         name: solver.benchmark(instead_of="a benchmark for --suites").suite(name, 8)
         for name in suites or ()

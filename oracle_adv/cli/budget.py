@@ -1,22 +1,27 @@
 """The options that say which inputs an attack may reach."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 from jaxtyping import PyTree
 
 from ..constraints.ball import LpBall
+from ..constraints.data_ball import DataBall
 from ..constraints.flips import Flips
 from ..constraints.protocol import AbstractConstraint
+from .box import BoxFile
 from .imports import import_object
 from .messages import spelled_as
-from .options import Solver
+from .options import PROBLEMS, Solver
 
 
 @dataclasses.dataclass
 class Budget:
-    """How far an input may move. A benchmark has its own budget."""
+    """How far an input may move: by default as the inputs vary, or as a benchmark says."""
 
+    deviations: float | None = None
+    """Allow the changes that the inputs show, up to so many standard deviations: by default 1."""
     radius: float | None = None
     """The root mean square of a change, in the input's units."""
     relative: bool = False
@@ -26,12 +31,15 @@ class Budget:
     flips: int | None = None
     """For two-valued inputs: how many entries may change."""
     constraint: str | None = None
-    """module:name for any other constraint."""
+    """module:name for any other constraint, or a dictionary with one for each input."""
 
-    def build(self, solver: Solver, xs: PyTree) -> AbstractConstraint:
-        given = [kind for kind in (self.radius, self.flips, self.constraint) if kind is not None]
-        if len(given) > 1:
-            raise ValueError("Give only one of --radius, --flips and --constraint.")
+    def build(self, solver: Solver, xs: PyTree, *, box: Path | None) -> AbstractConstraint:
+        """The constraint that the options give, or else a benchmark's, or else the data's own."""
+        kinds = (self.deviations, self.radius, self.flips, box, self.constraint)
+        if sum(kind is not None for kind in kinds) > 1:
+            raise ValueError(
+                "Give only one of --deviations, --radius, --flips, --box and --constraint."
+            )
         if self.radius is not None:
             with spelled_as(radius="--radius", p="--p"):
                 return LpBall(self.radius, self.p, rms=True, relative=self.relative)
@@ -40,6 +48,11 @@ class Budget:
         if self.flips is not None:
             with spelled_as(count="--flips"):
                 return Flips(self.flips, float(np.min(xs)), float(np.max(xs)))
+        if box is not None:
+            return BoxFile.read(box).fitted_to(xs)
         if self.constraint is not None:
             return import_object(self.constraint)
-        return solver.benchmark(instead_of="--radius, --flips or --constraint").constraint
+        if self.deviations is None and solver.oracle in PROBLEMS:
+            return solver.benchmark(instead_of="a budget").constraint
+        with spelled_as(radius="--deviations", constraint="--radius"):
+            return DataBall(xs, 1.0 if self.deviations is None else self.deviations)

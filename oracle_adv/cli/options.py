@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from ..problems.problem import Problem, Size
 from ..solvers.burgers import Burgers
 from ..solvers.darcy import Darcy
 from ..solvers.navier_stokes import NavierStokes
+from .box import BoxFile
 from .imports import import_object, is_import, oracle_from
 from .messages import spelled_as
 
@@ -29,6 +31,7 @@ PROBLEMS = {
     "navier-stokes": navier_stokes_problem,
 }
 _SOLVERS = {"burgers": Burgers, "darcy": Darcy, "navier-stokes": NavierStokes}
+_BOX_SAMPLES = 64  # How many inputs are drawn from --box by default.
 
 
 class Keys(NamedTuple):
@@ -116,6 +119,9 @@ class Data:
 
     inputs: str | None = None
     """A .npz, .npy, .mat, .pt or HDF5 file, or module:name. A benchmark can draw its own."""
+    box: Path | None = None
+    """A TOML file with a range for each parameter. Attacks search this whole design space, and
+    without --inputs the inputs are drawn from it."""
     samples: int | None = None
     """How many to read or draw."""
     input_key: str | None = None
@@ -140,10 +146,12 @@ class Data:
         check_count_option("--samples", self.samples)
         if self.inputs is not None and not is_import(self.inputs):
             return self._read(self.inputs)
-        if self != Data(inputs=self.inputs, samples=self.samples):
+        if self != Data(inputs=self.inputs, box=self.box, samples=self.samples):
             raise ValueError("Of the options for the inputs, only --samples works without a file.")
-        if self.inputs is None:
-            problem = solver.benchmark(instead_of="--inputs")
+        if self.inputs is None and self.box is not None:
+            xs = BoxFile.read(self.box).by_name().sample(key, self.samples or _BOX_SAMPLES)
+        elif self.inputs is None:
+            problem = solver.benchmark(instead_of="--inputs or --box")
             default_count = problem.num_train if split == "train" else problem.num_test
             xs = problem.sample(key, self.samples or default_count)
         else:
