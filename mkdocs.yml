@@ -16,6 +16,7 @@ nav:
       - equations.md
       - models.md
       - data.md
+      - constraints.md
       - attacks.md
       - metrics.md
       - training.md
