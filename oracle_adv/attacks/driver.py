@@ -9,7 +9,7 @@ from ..constraints.protocol import AbstractConstraint, Region, Scalar, split_row
 from ..constraints.resolution import inputs_and_radii
 from ..core import trees
 from ..core.arguments import check_count, check_type
-from ..core.batches import as_batch_like, batch_size, sample_size
+from ..core.batches import as_batch_like, batch_size, num_floats
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import sample_keys
 from ..core.rounding_log import check_results
@@ -94,7 +94,7 @@ def attack(
         prepare_operator(ErrorOperator(model, oracle, output_scale), xs),
         Discrepancy() if objective is None else objective,
         Adaptive() if rule is None else rule,
-        size=sample_size(xs),
+        size=num_floats(xs),
         steps=steps,
         max_solves=max_solves,
         warm_start=init is not None,
@@ -154,8 +154,8 @@ def plan_search(
 ) -> Search:
     """Chooses the number of steps, and of finite differences in each, to fit `max_solves`.
 
-    `size` is the number of entries in one input, and `warm_start` says whether the search will be
-    given an `init`. The other arguments are those of `attack`.
+    `size` is the number of entries that can change, and `warm_start` says whether the search will
+    be given an `init`. The other arguments are those of `attack`.
     """
     check_type("objective", objective, AbstractObjective, "Discrepancy()")
     check_type("rule", rule, AbstractRule, "Add(0.05)")

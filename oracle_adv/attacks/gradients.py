@@ -3,7 +3,6 @@
 import enum
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
@@ -185,7 +184,7 @@ class Landscape(eqx.Module):
         `slope` is a guess at how fast the outputs change, both in the objective's units.
         """
         x, unit = region.input(z), region.unit_at(z)
-        rounding = float(max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(x)))
+        rounding = trees.coarsest_eps(x)
         noise = max(self.error.oracle.noise, self.error.model.noise)
         input_size = norm(jnp.where(unit != 0, trees.flatten(x) / nonzero(unit), 0))
         # Noise grows with the input, while the curvature that matters is on the radius's scale.

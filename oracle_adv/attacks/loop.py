@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import Region, Scalar, Vector
-from ..core import trees
+from ..core import integers, trees
 from ..core.status import Status
 from ..execution import loops
 from ..execution.switches import host_switches
@@ -202,10 +202,9 @@ class Loop(eqx.Module):
 
 
 def _as_invalid(candidate: Candidate) -> Candidate:
-    """The candidate with NaN for every number, and the status `INVALID_INPUT`."""
-
-    def invalid(leaf: Array) -> Array:
-        is_status = not eqx.is_inexact_array(leaf)
-        return jnp.full_like(leaf, int(Status.INVALID_INPUT) if is_status else jnp.nan)
-
-    return jax.tree.map(invalid, candidate)
+    """The candidate with NaN for every floating-point number, and the status `INVALID_INPUT`."""
+    blank = jax.tree.map(
+        lambda leaf: leaf if integers.is_integer(leaf) else jnp.full_like(leaf, jnp.nan), candidate
+    )
+    status = jnp.full_like(candidate.evaluation.status, int(Status.INVALID_INPUT))
+    return eqx.tree_at(lambda candidate: candidate.evaluation.status, blank, status)

@@ -19,7 +19,7 @@ from ..attacks.objectives import AbstractObjective
 from ..attacks.result import AttackResult
 from ..attacks.search import Search
 from ..core import trees
-from ..core.batches import finite_rows, sample_size
+from ..core.batches import finite_rows, num_floats
 from ..core.output_errors import Measure
 from ..core.status import Status
 from ..metrics.scores import Cases, Judge
@@ -79,7 +79,7 @@ def plan_searches(
     """The searches of one model. `steps` and `max_solves` are those of its full attack."""
     error = prepare_operator(ErrorOperator(model, setup.oracle, judge.output_scale), setup.xs)
     objective = WorstOutput(judge.measure, focus=np.ones(judge.measure.count, bool))
-    size = sample_size(setup.xs)
+    size = num_floats(setup.xs)
     shortest_solves = fewest_solves(error, objective, size=size)
     search = plan_search(
         error,

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.batches import as_rows, finite_rows
 from ..core.status import Solution, Status
 from ..execution.loops import map_in_turn
@@ -47,7 +47,7 @@ class FlatOracle:
 
     def jvp(self, vs: InputRows) -> Solution:
         """J v for each v, as a batch in the oracle's own shapes. Each takes a solve."""
-        return self.rows.map(_push, repeat(self.x, len(vs)), from_rows(vs, self.x))
+        return self.rows.map(_push, repeat(self.x, len(vs)), self._as_changes(vs))
 
     def vjp(self, ws: OutputRows) -> Solution:
         """J^T w for each w, as a batch in the oracle's own shapes. They share one solve.
@@ -58,10 +58,13 @@ class FlatOracle:
         pulled = trees.take(self.rows.map(_pull_each, repeat(self.x, 1), cotangents), 0)
         values = pulled.value
         if trees.shapes(trees.take(values, 0)) == trees.shapes(self.x):  # If not, a test says so.
-            values = from_rows(np.where(self.surroundings.movable, as_rows(values), 0), self.x)
+            values = self._as_changes(np.where(self.surroundings.movable, as_rows(values), 0))
         not_finite = pulled.ok & ~finite_rows(values)
         status = np.where(not_finite, np.int32(Status.GRADIENT_FAILED), pulled.status)
         return trees.replace(pulled, value=values, status=status)
+
+    def _as_changes(self, rows: InputRows) -> PyTree[np.ndarray]:
+        return from_rows(rows, integers.as_floats(self.x))
 
 
 def _push(oracle: AbstractOracle, x: PyTree[Array], v: PyTree[Array]) -> Solution:

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from ..constraints.product import Constraints, as_constraint
 from ..constraints.protocol import AbstractConstraint, sample_radii
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_positive, check_type
 from ..core.keys import as_key
 from ..execution.tracing import trace_scope
@@ -134,9 +134,10 @@ def most_solves_to_check(oracle: AbstractOracle, x: PyTree) -> int:
     if not (oracle.has_vjp or oracle.has_jvp):
         return at_input_and_again
     # A part has two directions. The output's dtype can only make the precision coarser.
-    single_precision = any(leaf.dtype.itemsize <= 4 for leaf in jax.tree.leaves(x))
+    leaves = integers.other_leaves(x)
+    single_precision = any(leaf.dtype.itemsize <= 4 for leaf in leaves)
     for_each_part = 2 * (2 * count_steps(single_precision) + oracle.has_jvp)
-    num_parts = sum(min(leaf.size, MAX_PARTS_PER_LEAF) for leaf in jax.tree.leaves(x))
+    num_parts = sum(min(leaf.size, MAX_PARTS_PER_LEAF) for leaf in leaves)
     # Linearity, the dot product, and the search for the cause of a failure take these.
     products = 3 * oracle.has_vjp + (len(Combinations._fields) + 2 + NUM_WEIGHTS) * oracle.has_jvp
     return at_input_and_again + products + num_parts * for_each_part
@@ -160,7 +161,7 @@ def run_checks(
     solver. The default is the chunk size of a usual batch of such inputs.
     """
     wanted = _wanted_tests(only)
-    if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(x)):
+    if trees.coarsest_eps(x) > np.finfo(np.float32).eps:
         raise TypeError(
             "Half precision is too coarse to test a derivative in. Pass `x` as float32."
         )

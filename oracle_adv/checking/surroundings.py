@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from ..constraints import probing
 from ..constraints.projections import Bounds
 from ..constraints.protocol import AbstractConstraint, Region, Scalar, without_radius
-from ..core import trees
+from ..core import integers, trees
 from ..core.norms import nonzero
 from ..execution.tracing import call_compiled
 from .rows import as_row
@@ -72,6 +72,9 @@ class Surroundings:
             view = self._view(np.zeros_like(self.entries))
             self._unit = np.where(view.unit != 0, view.unit, 1).astype(float)
             self.lower, self.upper = (np.asarray(bound, float) for bound in view.bounds)
+        is_integer = integers.entries(x)
+        self.lower = np.where(is_integer, self.entries, self.lower)
+        self.upper = np.where(is_integer, self.entries, self.upper)
         self.movable = self.lower < self.upper
 
     @property
@@ -83,7 +86,7 @@ class Surroundings:
     def movable_part(self, change: Row) -> Row:
         """The part of a change that lies in the constraint's subspace and on movable entries."""
         if self.constraint is None:
-            return change
+            return np.where(self.movable, change, 0)
         return np.asarray(self._view(change / self._unit).movable_part) * self._unit
 
     def inside(self, margins: Row) -> Row:

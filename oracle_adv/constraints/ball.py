@@ -14,7 +14,7 @@ from ..core.arguments import check_exponent, check_positive
 from ..core.norms import norm
 from .projections import Bounds, bounds_on_z, project, steepest_direction
 from .protocol import AbstractConstraint, Scalar, Vector, Violations, perturb_within
-from .settings import SettingMap, as_setting, for_each_entry
+from .settings import SettingMap, as_setting, for_each_entry, mask_entries
 from .wording import amount, limit_clauses, percentage, sentence
 
 
@@ -90,7 +90,7 @@ class LpBall(AbstractConstraint):
     def unit(self, x: PyTree[Array]) -> Vector:
         scale = for_each_entry(self.scale, x, name="scale", default=1)
         weights = for_each_entry(self.weights, x, name="weights", default=1)
-        free = (for_each_entry(self.mask, x, name="mask", default=1) != 0) & (weights > 0)
+        free = (mask_entries(self.mask, x) != 0) & (weights > 0)
         unit = jnp.where(free, scale, 0)
         if self.weights is not None:
             unit = unit / jnp.where(free, weights, 1) ** (1 / self.p)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_count, check_positive
 from ..core.batches import as_batch
 from .ball import LpBall
@@ -17,7 +17,7 @@ from .learned import Learned, learn
 from .product import AbstractProduct, Factor
 from .projections import Bounds
 from .protocol import Violations
-from .settings import SettingMap, for_each_entry, shared_entries
+from .settings import SettingMap, mask_entries, shared_entries
 from .summary import describe_learned
 from .wording import limit_clauses, name_of
 
@@ -78,10 +78,9 @@ class DataBall(AbstractProduct):
         self.radius = trees.parameter(radius)
         self.bounded = bounded
         self.limits = LpBall(1.0, lower=lower, upper=upper, mask=mask)
-        free = shared_entries(self.limits.mask, trees.like_sample(xs), name="mask", default=1)
-        self.learned = learn(
-            xs, free=jax.tree.map(lambda mask: mask != 0, free), directions=directions
-        )
+        masks = shared_entries(self.limits.mask, trees.like_sample(xs), name="mask", default=1)
+        free = jax.tree.map(lambda mask, x: (mask != 0) & (not integers.is_integer(x)), masks, xs)
+        self.learned = learn(integers.as_floats(xs), free=free, directions=directions)
         self.clean = None
 
     @property
@@ -94,7 +93,7 @@ class DataBall(AbstractProduct):
     def factors(self, x: PyTree[Array]) -> list[Factor]:
         self.learned.check_fits(x)
         paths, leaves = zip(*jax.tree.leaves_with_path(x), strict=True)
-        mask = for_each_entry(self.limits.mask, x, name="mask", default=1)
+        mask = mask_entries(self.limits.mask, x)
         free, lower, upper = (
             jax.tree.leaves(trees.unflatten(vector, x)) for vector in (mask, *self.limits.bounds(x))
         )

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_positive
 from .projections import Bounds
 from .protocol import AbstractConstraint, Scalar, Vector, Violations
-from .settings import SettingMap, as_setting, for_each_entry
+from .settings import SettingMap, as_setting, mask_entries
 from .wording import amount, limit_clauses, sentence
 
 
@@ -61,7 +61,7 @@ class Flips(AbstractConstraint):
         return trees.replace(self, mask=fn(self.mask, x, "mask"))
 
     def unit(self, x: PyTree[Array]) -> Vector:
-        mask = for_each_entry(self.mask, x, name="mask", default=1)
+        mask = mask_entries(self.mask, x)
         change = self._levels(x).flipped - trees.flatten(x)
         return jnp.where(mask != 0, change, 0)
 
@@ -97,7 +97,8 @@ class Flips(AbstractConstraint):
     def violations(self, x: PyTree[Array]) -> Violations:
         levels = self._levels(x)
         tolerance = 1e-6 * jnp.abs(levels.flipped - levels.current)
-        has_third_value = jnp.any(jnp.abs(trees.flatten(x) - levels.current) > tolerance)
+        gaps = integers.fill(jnp.abs(trees.flatten(x) - levels.current), x, 0)
+        has_third_value = jnp.any(gaps > tolerance)
         return {
             "is not binary: `Flips` needs every entry to equal `low` or `high`": has_third_value,
             "cannot change: `mask` frees nothing": jnp.all(self.unit(x) == 0),

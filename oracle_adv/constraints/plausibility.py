@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.batches import as_rows
 from . import patterns
 from .channels import Channel, channels_of
@@ -68,7 +68,7 @@ def assess_changes(data: PyTree, clean: PyTree, changed: PyTree) -> list[Plausib
     """
     if len(jax.tree.leaves(data)[0]) < FEWEST_SAMPLES:
         return None
-    reference = _Reference(jax.tree.map(np.asarray, data))
+    reference = _Reference(integers.as_floats(jax.tree.map(np.asarray, data)))
     if not len(reference.lengths):
         return None
     return [reference.assess(*pair) for pair in zip(as_rows(clean), as_rows(changed), strict=True)]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.norms import nonzero, norm
 from .projections import Bounds
 from .protocol import Region, Vector
@@ -53,7 +53,7 @@ def move_within(x: PyTree[Array], change: Vector, bounds: Bounds) -> PyTree[Arra
     """x + change, which not even rounding takes outside the bounds."""
     entries = trees.flatten(x)
     moved = jnp.clip(entries + change, bounds.lower, bounds.upper)
-    return trees.unflatten(jnp.where(change == 0, entries, moved), x)
+    return integers.restore(trees.unflatten(jnp.where(change == 0, entries, moved), x), x)
 
 
 def movable_part(region: Region, z: Vector) -> Vector:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_type
 from ..core.norms import nonzero, normalise
 from .projections import Bounds
@@ -244,6 +244,7 @@ class PerInput(AbstractProduct):
         for name, part, part_of_x in self._paired_with(x):
             stop = start + len(jax.tree.leaves(part_of_x))
             if part is not None:
+                _check_has_floats(name, part_of_x)
                 # Functions get the whole input, so that one part's mask may be another part.
                 part = part.map_settings(lambda setting, *_: evaluated(setting, x), part_of_x)
                 factors.append(Factor(part, part_of_x, tuple(range(start, stop)), name))
@@ -294,6 +295,14 @@ class PerInput(AbstractProduct):
         ]
         structure = jax.tree.structure(self.parts, is_leaf=_is_part)
         return trees.replace(self, parts=structure.unflatten(mapped))
+
+
+def _check_has_floats(name: str, part_of_x: PyTree) -> None:
+    if all(map(integers.is_integer, jax.tree.leaves(part_of_x))):
+        raise TypeError(
+            f"`constraint` lets {name} change, but integer and boolean inputs never do. Give it "
+            "`None` to keep it fixed, or convert it with `.astype('float32')`."
+        )
 
 
 def _is_constraint(node: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_positive, check_type
 from ..core.batches import batch_size, refuse_samples, sample_size
 from ..core.norms import nonzero, normalise
@@ -76,7 +76,7 @@ class AbstractConstraint(eqx.Module):
 
     def unit(self, x: PyTree[Array]) -> Vector:
         """How much each entry of x changes for a unit of z: by default 1. Zero fixes an entry."""
-        return jnp.ones_like(trees.flatten(x))
+        return integers.fill(jnp.ones_like(trees.flatten(x)), x, 0)
 
     def apply(self, x: PyTree[Array], z: Vector) -> PyTree[Array]:
         """The input that z stands for, shaped like x."""
@@ -194,13 +194,14 @@ def perturb(x: PyTree[Array], change: Vector) -> PyTree[Array]:
         moved = jnp.where(overshot, jnp.nextafter(moved, leaf), moved)
         return jnp.where(delta == 0, leaf, moved)  # Adding zero would turn -0.0 into 0.0.
 
-    return jax.tree.map(add, x, trees.unflatten(change, x))
+    return integers.restore(jax.tree.map(add, integers.as_floats(x), trees.unflatten(change, x)), x)
 
 
 def perturb_within(x: PyTree[Array], change: Vector, bounds: Bounds) -> PyTree[Array]:
     """`perturb`, for a change that is within bounds, which rounding could take it just outside."""
     lower, upper = (trees.unflatten(bound, x) for bound in bounds)
-    return jax.tree.map(jnp.clip, perturb(x, change), lower, upper)
+    moved = integers.as_floats(perturb(x, change))
+    return integers.restore(jax.tree.map(jnp.clip, moved, lower, upper), x)
 
 
 class Region(eqx.Module):
@@ -231,7 +232,7 @@ class Region(eqx.Module):
     @property
     def unit(self) -> Vector:
         """How much each entry of x changes for a unit of z. It is zero for fixed entries."""
-        return self._as_point(self.constraint.unit(self.x), "unit")
+        return integers.fill(self._as_point(self.constraint.unit(self.x), "unit"), self.x, 0)
 
     @property
     def origin(self) -> Vector:
@@ -279,7 +280,7 @@ class Region(eqx.Module):
 
     def input(self, z: Vector) -> PyTree[Array]:
         """The input that z stands for, shaped like the clean one."""
-        return self.constraint.apply(self.x, z)
+        return integers.restore(self.constraint.apply(self.x, z), self.x)
 
     def locate(self, point: PyTree[Array]) -> Vector:
         """The z of the allowed input that is nearest to a given input."""
@@ -288,7 +289,8 @@ class Region(eqx.Module):
 
     def unit_at(self, z: Vector) -> Vector:
         """The unit at the point z. It turns a gradient in the input into a gradient in z."""
-        return self._as_point(self.constraint.unit_at(self.x, z), "unit_at")
+        unit = self._as_point(self.constraint.unit_at(self.x, z), "unit_at")
+        return integers.fill(unit, self.x, 0)
 
     def stretch(self, v: Vector) -> Vector:
         """Turns a direction in a round ball into one in this set. Twice, it turns a gradient."""

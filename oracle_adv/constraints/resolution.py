@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.batches import as_batch
 from ..core.precision import is_narrowed, refusal
 from ..execution.devices import off_other_meshes
@@ -57,7 +57,7 @@ def _riskiest_rows(xs: PyTree[np.ndarray], radii: Float[np.ndarray, " batch"]) -
     movable = np.flatnonzero(radii > 0)
     if movable.size == 0:
         return movable
-    leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(xs)]
+    leaves = [leaf.reshape(len(leaf), -1) for leaf in integers.other_leaves(xs)]
     sizes = np.max([np.maximum(a.max(1, initial=0), -a.min(1, initial=0)) for a in leaves], axis=0)
     by_risk = movable[np.argsort(-sizes[movable].astype(float) / radii[movable])]
     return np.resize(by_risk[:_TRIED], _TRIED)
@@ -78,6 +78,7 @@ def _smallest_steps(
 
     def of_sample(x: PyTree[Array], radius: Array, row: PyTree) -> Array:
         region = Region(with_row(constraint, row), x, radius)
-        return region.constraint.norm(region.locate(jax.tree.map(next_numbers, x)))
+        moved = jax.tree.map(next_numbers, integers.as_floats(x))
+        return region.constraint.norm(region.locate(moved))
 
     return jax.vmap(of_sample)(xs, radii, settings)

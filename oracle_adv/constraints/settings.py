@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 
 # Is given a setting, the part of one sample that it applies to, and its name. It returns a setting.
 SettingMap = Callable[[PyTree, PyTree, str], PyTree]
@@ -43,9 +43,17 @@ def evaluated(setting: PyTree, x: PyTree[Array]) -> PyTree:
 def for_each_entry(
     setting: PyTree, x: PyTree[Array], *, name: str, default: float
 ) -> Float[Array, " size"]:
-    """A setting, or the default for `None`, as a flat vector with a value for each entry of x."""
+    """A setting, or the default for `None`, as a flat vector with a value for each entry of x.
+
+    Integer and boolean entries never change, so they get the default whatever the setting says.
+    """
     value = default if setting is None else evaluated(setting, x)
-    return trees.flatten(trees.broadcast_like(value, x, name))
+    return integers.fill(trees.flatten(trees.broadcast_like(value, x, name)), x, default)
+
+
+def mask_entries(mask: PyTree, x: PyTree[Array]) -> Float[Array, " size"]:
+    """A mask as a flat vector, which is zero for integer and boolean entries too."""
+    return integers.fill(for_each_entry(mask, x, name="mask", default=1), x, 0)
 
 
 def has_rows(leaf: Any, part: PyTree) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from . import trees
+from . import integers, trees
 from .precision import check_batch
 
 
@@ -30,6 +30,11 @@ def sample_size(batch: PyTree[Array]) -> int:
     return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(batch))
 
 
+def num_floats(batch: PyTree[Array]) -> int:
+    """The number of floating-point entries in one sample of a batch. Only those can change."""
+    return sample_size(integers.other_leaves(batch))
+
+
 def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
     """Converts and checks a user's batch. Values that are traced are left to the status.
 
@@ -38,6 +43,7 @@ def as_batch(batch: PyTree, name: str) -> PyTree[Array]:
     """
     batch = jax.tree.map(_as_array, batch)
     check_batch(batch, name)
+    integers.check_range(batch, name)
     batch = jax.tree.map(_in_jax_dtype, batch)
     trees.check_floats(batch, name)
     batch_size(batch, name)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from . import integers
 from .precision import check_sample
 
 T = TypeVar("T")
@@ -78,14 +79,15 @@ def parameters(tree: T) -> T:
 def as_floats(tree: PyTree, name: str) -> PyTree[Array]:
     """Converts a user's arrays to JAX, and refuses those that are unfit to compute with."""
     check_sample(tree, name)
+    integers.check_range(tree, name)
     tree = jax.tree.map(jnp.asarray, tree)
     check_floats(tree, name)
     return tree
 
 
 def check_floats(tree: PyTree[Array], name: str) -> None:
-    """Raises unless every leaf holds real floating-point values."""
-    for leaf in jax.tree.leaves(tree):
+    """Raises unless the leaves hold real floating-point values. Some, not all, may be integers."""
+    for leaf in integers.other_leaves(tree) or jax.tree.leaves(tree):
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise TypeError(
                 f"`{name}` has dtype {leaf.dtype}, but must hold real floating-point values. "
@@ -104,8 +106,14 @@ def all_finite(tree: PyTree[Array]) -> Bool[Array, ""]:
 
 
 def nan_unless(condition: Bool[ArrayLike, ""], tree: T) -> T:
-    """The tree, or NaN. It multiplies, so that derivatives become NaN too."""
-    return jax.tree.map(lambda a: a * jnp.where(condition, 1, jnp.nan).astype(a.dtype), tree)
+    """The tree, or NaN. It multiplies, so that derivatives become NaN too. Integers stay."""
+
+    def of_leaf(leaf: Array) -> Array:
+        if integers.is_integer(leaf):
+            return leaf
+        return leaf * jnp.where(condition, 1, jnp.nan).astype(leaf.dtype)
+
+    return jax.tree.map(of_leaf, tree)
 
 
 def where(condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
@@ -134,8 +142,13 @@ def add(*terms: T) -> T:
 
 
 def dtype_of(tree: PyTree[Array]) -> np.dtype:
-    """The widest of the leaves' dtypes."""
-    return np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(tree)))
+    """The widest of the leaves' dtypes. Integers beside floating-point values do not count."""
+    return integers.dtype_of_others(tree)
+
+
+def coarsest_eps(tree: PyTree[Array]) -> float:
+    """The relative rounding of the least precise floating-point leaf."""
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in integers.other_leaves(tree))
 
 
 def cast(tree: T, dtype: np.dtype) -> T:
@@ -154,8 +167,8 @@ def flatten(tree: PyTree[Array]) -> Float[Array, " size"]:
 
 
 def unflatten(vector: Float[Array, " size"], like: T) -> T:
-    """The inverse of `flatten`."""
-    leaves, structure = jax.tree.flatten(like)
+    """The inverse of `flatten`, except that integer leaves stay floating-point."""
+    leaves, structure = jax.tree.flatten(integers.floats_like(like))
     parts = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
     pairs = zip(parts, leaves, strict=True)
     return structure.unflatten([p.reshape(leaf.shape).astype(leaf.dtype) for p, leaf in pairs])
@@ -170,7 +183,7 @@ def broadcast_like(value: PyTree, like: T, name: str) -> T:
         return jnp.broadcast_to(jnp.asarray(v).astype(leaf.dtype), leaf.shape)
 
     try:
-        return jax.tree.map(spread, jax.tree.broadcast(value, like), like)
+        return jax.tree.map(spread, jax.tree.broadcast(value, like), integers.floats_like(like))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"`{name}` has shape {shapes(value)}, which does not fit one sample of shape "

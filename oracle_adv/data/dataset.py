@@ -5,9 +5,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from ..core import integers
 from ..core.arguments import check_count
 from ..core.errors import Argument, ArgumentError
 from .contents import Contents
@@ -135,11 +137,10 @@ def _read_groups(file: Contents, names: Names, samples: Samples) -> Dataset:
         raise file.error("The arrays differ in their number of samples.")
     selection = Selection(file, samples)
 
-    def read(name: str, is_input: bool) -> PyTree[np.ndarray]:
+    def read(name: str) -> PyTree[np.ndarray]:
         if name in file.arrays:
-            array = selection.read(samples_first(file, name))
-            return _as_inputs(array, values=None) if is_input else _as_floats(array)
-        children = {child: read(f"{name}/{child}", is_input) for child in _children(file, name)}
+            return selection.read(samples_first(file, name))
+        children = {child: read(f"{name}/{child}") for child in _children(file, name)}
         # A tuple is stored as a group whose members are numbered.
         positions = [str(position) for position in range(len(children))]
         if set(children) == set(positions):
@@ -147,10 +148,22 @@ def _read_groups(file: Contents, names: Names, samples: Samples) -> Dataset:
         return children
 
     return Dataset(
-        inputs=read(names.inputs, is_input=True),
-        outputs=None if names.outputs is None else read(names.outputs, is_input=False),
+        inputs=_as_group_inputs(read(names.inputs)),
+        outputs=None if names.outputs is None else jax.tree.map(_as_floats, read(names.outputs)),
         attributes={},
     )
+
+
+def _as_group_inputs(inputs: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
+    """Beside floating-point arrays, integers and booleans are indices or switches, and stay so."""
+    has_floats = bool(integers.other_leaves(inputs))
+
+    def convert(array: np.ndarray) -> np.ndarray:
+        if has_floats and integers.is_integer(array):
+            return np.array(array)
+        return _as_inputs(array, values=None)
+
+    return jax.tree.map(convert, inputs)
 
 
 def _children(file: Contents, group: str) -> list[str]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from ..core import integers
 from ..oracles.ledger import Outcome
 from ..oracles.memory import Deliver, Lost, Sample
 from ..storage.solves import Failed
@@ -163,6 +164,7 @@ class Caller:
         """The user's own copy, which they may overwrite."""
 
         def join(*leaves: np.ndarray) -> np.ndarray:
-            return np.array(leaves if self.batched else leaves[0], self.dtype)
+            dtype = None if integers.is_integer(leaves[0]) else self.dtype
+            return np.array(leaves if self.batched else leaves[0], dtype)
 
         return jax.tree.map(join, *samples)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.batches import as_rows, batch_size
 
 _LOG = logging.getLogger("oracle_adv")
@@ -57,7 +57,7 @@ class FailureLog:
         """Names the sample of the driver's batch that is nearest to x."""
         if self._batch is None or trees.shapes(trees.take(self._batch, 0)) != trees.shapes(x):
             return ""
-        gaps = as_rows(jax.tree.map(np.subtract, self._batch, x))
+        gaps = as_rows(jax.tree.map(np.subtract, *integers.as_floats((self._batch, x))))
         distances = np.nan_to_num(np.abs(gaps).sum(axis=1), nan=np.inf)
         row = distances.argmin()
         return f"At an input closest to sample {row}: " if distances[row] else f"At sample {row}: "

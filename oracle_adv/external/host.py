@@ -19,7 +19,7 @@ from ..storage.solves import Failed, Solved
 from .ahead import SolvedAhead
 from .calls import Caller, Review
 from .failures import FailureLog, input_digest
-from .outputs import NONFINITE, OutputMask, review, stack_outputs
+from .outputs import NONFINITE, OutputMask, review, review_gradient, stack_outputs
 from .states import RecentStates, Saved, States
 from .workers import Functions
 
@@ -126,7 +126,10 @@ class Host(KeepsRoundingLog):
         `more` is the mask of the rows whose solve succeeded, and then the vectors.
         """
         is_derivative = request in (Request.VJP, Request.JVP)
-        check = functools.partial(review, like=like, mask=None if request is Request.VJP else mask)
+        if request is Request.VJP:
+            check, missing = functools.partial(review_gradient, like=like), np.nan
+        else:
+            check, missing = functools.partial(review, like=like, mask=mask), 0.0
         with self._lock:
             if is_derivative:
                 solved, vectors = more
@@ -150,7 +153,7 @@ class Host(KeepsRoundingLog):
         elif outputs:
             results = jax.tree.map(_stack_without_gaps, *outputs.values())
             self.rounding.note(results, trees.dtype_of(like))
-        return stack_outputs(outputs, len(wanted), like), status
+        return stack_outputs(outputs, len(wanted), like, missing=missing), status
 
     @property
     def _is_repeating(self) -> bool:

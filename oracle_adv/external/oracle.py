@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_count, check_positive, check_type
 from ..core.batches import batch_size
 from ..core.errors import Argument, ArgumentError
@@ -53,7 +53,7 @@ class ExternalOracle(AbstractExternalOracle):
             it is False the solver may return NaN or a masked entry, which becomes 0, and
             attacks leave the entry out. By default such an entry fails its sample.
         dtype: What your functions are given, such as `np.float64`; by default the input's own.
-            Results return to the input's dtype.
+            Integer and boolean arrays keep theirs. Results return to the input's dtype.
         batched: Whether your functions take and return a leading batch axis, of any length.
         has_state: If true, `forward` returns `(output, state)`, and `vjp` and `jvp` get the state
             as a third argument. Use it for a factorisation or a trajectory: any Python object. On
@@ -262,7 +262,9 @@ class _Pullback(eqx.Module):
 
     def __call__(self, w: PyTree[Array]) -> Solution:
         arguments = (self.switch, self.x, self.solved, w)
-        return _ask(self.host, Request.VJP, *arguments, like=self.x, mask=self.mask)
+        like = integers.floats_like(self.x)
+        gradient = _ask(self.host, Request.VJP, *arguments, like=like, mask=self.mask)
+        return Solution(integers.zero_in(gradient.value, self.x), gradient.status)
 
 
 def _check_callable(name: str, function: Any) -> None:

@@ -98,10 +98,21 @@ def review(output: PyTree[np.ndarray], like: PyTree, mask: OutputMask | None) ->
     return Solved(structure.unflatten(filled))
 
 
-def stack_outputs(outputs: dict[int, PyTree], size: int, like: PyTree) -> PyTree[np.ndarray]:
+def review_gradient(gradient: PyTree[np.ndarray], like: PyTree) -> Outcome:
+    """`review` for an adjoint, which may give NaN for an input that the constraint pins.
+
+    Only the caller knows which those are, so it must check the others.
+    """
+    return review(gradient, like, OutputMask(np.False_))
+
+
+def stack_outputs(
+    outputs: dict[int, PyTree], size: int, like: PyTree, *, missing: float = 0.0
+) -> PyTree[np.ndarray]:
     """A batch in the dtypes of `like` with these reviewed outputs in their rows, and NaN elsewhere.
 
     This is the one place where a solver's results take the precision that JAX computes in.
+    Entries that were allowed to be missing become `missing`.
     """
 
     def stack(like: jax.ShapeDtypeStruct, *rows: np.ndarray) -> np.ndarray:
@@ -109,7 +120,7 @@ def stack_outputs(outputs: dict[int, PyTree], size: int, like: PyTree) -> PyTree
         if rows:
             values = np.array(rows)
             with np.errstate(over="ignore"):  # What overflows fails as infinite.
-                batch[list(outputs)] = np.where(np.isfinite(values), values, 0)
+                batch[list(outputs)] = np.where(np.isfinite(values), values, missing)
         return batch
 
     return jax.tree.map(stack, like, *outputs.values())

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.errors import Argument, ArgumentError
 from ..core.extras import require_extra
 from ..core.frameworks import is_torch
@@ -61,7 +61,7 @@ class _Bridge(ExternalOracle):
         return self.host.known_output(x)
 
     def _output_for_ones(self, x: PyTree[Array]) -> PyTree[np.ndarray]:
-        ones = jax.tree.map(lambda leaf: np.ones((1, *leaf.shape), leaf.dtype), x)
+        ones = jax.tree.map(_trial_batch, x)
         forward: Any = self.host.functions.forward
         try:
             output = forward(ones)
@@ -78,6 +78,11 @@ class _Bridge(ExternalOracle):
                 "lost the batch axis. Look for a `squeeze()` with no `dim`."
             )
         return output
+
+
+def _trial_batch(leaf: Array) -> np.ndarray:
+    """A batch of one. Its integers are zero, since that is a valid index into anything."""
+    return np.full((1, *leaf.shape), 0 if integers.is_integer(leaf) else 1, leaf.dtype)
 
 
 @prepare.register
@@ -102,7 +107,7 @@ class _Runner:
 
     def record(self, x: PyTree) -> tuple[PyTree, "_Graph"]:
         with self.torch.inference_mode(False), self.torch.enable_grad(), self._with_derivatives():
-            inputs = jax.tree.map(lambda tensor: tensor.requires_grad_(), self._tensors(x))
+            inputs = jax.tree.map(_track, self._tensors(x))
             outputs = self._run(inputs)
         return _to_numpy(outputs), _Graph(inputs, outputs)
 
@@ -128,28 +133,44 @@ class _Runner:
         pairs = zip(jax.tree.leaves(graph.outputs), jax.tree.leaves(w), strict=True)
         differentiable = [(output, weight) for output, weight in pairs if output.requires_grad]
         if not differentiable:
-            return jax.tree.map(self.torch.zeros_like, graph.inputs)
+            return jax.tree.map(self._zeros_like, graph.inputs)
         outputs, weights = zip(*differentiable, strict=True)
         inputs, structure = jax.tree.flatten(graph.inputs)
         gradients = self.torch.autograd.grad(
             outputs,
-            inputs,
+            [tensor for tensor in inputs if tensor.is_floating_point()],
             weights,
             retain_graph=True,
             create_graph=create_graph,
             materialize_grads=True,
         )
-        return structure.unflatten(gradients)
+        remaining = iter(gradients)
+        return structure.unflatten(
+            next(remaining) if tensor.is_floating_point() else self._zeros_like(tensor)
+            for tensor in inputs
+        )
+
+    def _zeros_like(self, tensor: Any) -> Any:
+        """A gradient of zero, which is floating-point for an integer input too."""
+        return self.torch.zeros_like(tensor if tensor.is_floating_point() else tensor.float())
 
     def _like(self, arrays: PyTree, tensors: PyTree) -> PyTree:
         return jax.tree.map(lambda a, like: self.torch.from_numpy(a).to(like), arrays, tensors)
 
     def _tensors(self, x: PyTree) -> PyTree:
         """A batch as tensors, on the device and in the dtype of the module's weights."""
-        tensors = jax.tree.map(self.torch.from_numpy, x)
         weights = self.module.parameters() if is_torch(self.module) else ()
         like = next((weight for weight in weights if weight.is_floating_point()), None)
-        return tensors if like is None else jax.tree.map(lambda tensor: tensor.to(like), tensors)
+
+        def convert(array: np.ndarray) -> Any:
+            tensor = self.torch.from_numpy(array)
+            if array.dtype == np.int32:  # JAX has narrowed PyTorch's type for indices.
+                tensor = tensor.long()
+            if like is None:
+                return tensor
+            return tensor.to(like if tensor.is_floating_point() else like.device)
+
+        return jax.tree.map(convert, x)
 
     def _run(self, inputs: PyTree) -> PyTree:
         def module_input(tensor: Any) -> Any:
@@ -169,6 +190,10 @@ class _Graph(NamedTuple):
 
     inputs: PyTree
     outputs: PyTree
+
+
+def _track(tensor: Any) -> Any:
+    return tensor.requires_grad_(tensor.is_floating_point())
 
 
 def _to_numpy(tensors: PyTree) -> PyTree:

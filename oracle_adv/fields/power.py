@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, PyTree
 
+from ..core import integers
 from .sampler import mode_lengths
 
 
@@ -63,10 +63,10 @@ def perturbation_spectrum(
 ) -> Float[np.ndarray, " modes"]:
     """The power spectrum of `moved - clean`, averaged over a batch.
 
-    If a sample has several arrays, the largest is used. With `num_dims=None`, all of its axes are
-    the grid.
+    If a sample has several arrays, the largest floating-point one is used. With `num_dims=None`,
+    all of its axes are the grid.
     """
-    changes = jax.tree.leaves(jax.tree.map(np.subtract, moved, clean))
+    changes = map(np.subtract, integers.other_leaves(moved), integers.other_leaves(clean))
     change = max(changes, key=np.size)
     if change.ndim == 1:  # Each sample is a scalar, which counts as a grid of one point.
         change = change[:, None]

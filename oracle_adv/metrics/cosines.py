@@ -5,18 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 
 
 def smoothest_directions(x: PyTree[Array], count: int) -> Float[Array, "count inputs"]:
     """The `count` lowest modes of an orthonormal cosine basis of x, or all if there are fewer.
 
-    Each leaf has its own modes, which are zero on the other leaves.
+    Each floating-point leaf has its own modes, which are zero on the other leaves.
     """
     leaves = jax.tree.leaves(x)
     shapes = [leaf.shape or (1,) for leaf in leaves]
     squared_wavenumbers = [np.sum(np.indices(shape) ** 2, axis=0).ravel() for shape in shapes]
-    chosen = np.argsort(np.concatenate(squared_wavenumbers), kind="stable")[:count]
+    by_smoothness = np.argsort(np.concatenate(squared_wavenumbers), kind="stable")
+    chosen = by_smoothness[~integers.entries(x)[by_smoothness]][:count]
 
     columns = []
     start = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import PyTree
 
-from ..core.batches import sample_size
+from ..core.batches import num_floats
 from ..execution.tracing import trace_scope
 from ..oracles import tasks
 from ..oracles.protocol import AbstractOracle
@@ -45,7 +45,7 @@ def _most_solves(
     if not tasks.calls_solver(error.oracle):
         return 0
     if not error.has_vjp:
-        products = min(directions, sample_size(xs))
+        products = min(directions, num_floats(xs))
     if error.has_jvp or products == 0:
         return 1 + products
     return 1 + MOST_CALIBRATION_SOLVES + 2 * products

@@ -76,8 +76,7 @@ class Differences:
         self._x = x
         self._free = free
         self._room = room
-        rounding = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x))
-        self._noise = max(noise, rounding)
+        self._noise = max(noise, trees.coarsest_eps(x))
         self._calibration = self._calibrate(value, output_size)
 
     def __call__(self, v: Inputs, active: Bool[Array, ""]) -> Outputs:

@@ -13,7 +13,7 @@ from ..attacks.gradients import GradientKind
 from ..constraints import probing
 from ..constraints.product import Constraints, as_constraint
 from ..constraints.protocol import AbstractConstraint, Region, sample_radii, split_rows, with_row
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_count, check_positive
 from ..core.matrices import product
 from ..core.norms import nonzero, norm
@@ -178,6 +178,7 @@ class Jacobian:
         self._x = x
         scale = 1 if fn.input_scale is None else fn.input_scale
         self._scale = trees.flatten(trees.broadcast_like(scale, x, "input_scale"))
+        self._scale = integers.fill(self._scale, x, 0)
         self._bounds = None
         if fn.constraint is not None and settings is not None:
             region = Region(with_row(fn.constraint, settings.row), x, settings.radius)
@@ -300,7 +301,8 @@ class Jacobian:
 
         def moved(change: Inputs) -> PyTree[Array]:
             if self._bounds is None:
-                return trees.add(self._x, trees.unflatten(self._scale * change, self._x))
+                delta = trees.unflatten(self._scale * change, self._x)
+                return integers.restore(trees.add(integers.as_floats(self._x), delta), self._x)
             return probing.move_within(self._x, self._scale * change, self._bounds)
 
         evaluations = self._fn.error.each(jax.vmap(moved)(changes), wanted & self.solved)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..execution.tracing import call_compiled
 from .calls import CheckedPullback, Solver, checked_jvp, checked_solve, checked_vjp
 
@@ -44,17 +44,20 @@ def _tangent(
 ) -> tuple[PyTree[Array], PyTree[Array]]:
     (x,), (v,) = primals, tangents
     solution, pullback = checked_vjp(oracle, x)
-    v = eqx.combine(v, trees.zeros_like(x))
+    no_change = trees.zeros_like(integers.floats_like(x))
+    v = eqx.combine(v, no_change)
 
     # `custom_linear_solve` is JAX's one public way to name both a linear map and its transpose. It
     # needs a square map, so both act on pairs of an input and an output.
     def push_forward(_: Any, pair: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        return trees.zeros_like(x), checked_jvp(oracle, x, pair[0])[1].value
+        return no_change, checked_jvp(oracle, x, pair[0])[1].value
 
     def pull_back(_: Any, pair: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         return pullback.entrywise(pair[1]).value, trees.zeros_like(solution.value)
 
     zero = 0 * trees.flatten(v)[0]  # JAX transposes only what depends on the tangent.
+    if integers.has_any(x):
+        v = jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), v)
     blank = jax.tree.map(lambda y: jnp.broadcast_to(zero.astype(y.dtype), y.shape), solution.value)
     _, tangent = jax.lax.custom_linear_solve(
         lambda pair: pair, (v, blank), solve=push_forward, transpose_solve=pull_back
@@ -74,6 +77,9 @@ def _forward(_: PyTree, x: PyTree[Array], oracle: Solver) -> tuple[PyTree[Array]
 
 
 @_call_in_reverse_mode.def_bwd
-def _backward(pullback: CheckedPullback, w: PyTree, *_: Any) -> PyTree[Array]:
+def _backward(
+    pullback: CheckedPullback, w: PyTree, _: PyTree, x: PyTree[Array], oracle: Solver
+) -> PyTree[Array]:
     # Outputs that the caller does not use get `None` as their cotangent.
-    return pullback.entrywise(eqx.combine(w, trees.zeros_like(pullback.solution.value))).value
+    gradient = pullback.entrywise(eqx.combine(w, trees.zeros_like(pullback.solution.value))).value
+    return eqx.filter(gradient, jax.tree.map(eqx.is_inexact_array, x))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.status import Solution, Status, first_failure, require
 from ..execution.tracing import TraceCache, cache_for, call_compiled
 
@@ -92,6 +92,7 @@ def conform(vector: PyTree, like: PyTree[Array], name: str) -> PyTree[Array]:
         raise ValueError(
             f"The {name} has shape {trees.shapes(vector)}, but must have {trees.shapes(like)}."
         )
+    like = integers.floats_like(like)
     return jax.tree.map(lambda v, leaf: jnp.asarray(v).astype(leaf.dtype), vector, like)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..execution.jaxprs import summarise
 from ..execution.tracing import collector_paused
 from .calls import checked_jvp, checked_vjp
@@ -20,7 +20,7 @@ from .tasks import AbstractWrapper
 
 def why_no_jvp(oracle: AbstractOracle, x: PyTree) -> str | None:
     """The reason why JAX cannot take a JVP at inputs shaped like x, or `None` if it can."""
-    return _why_not_traceable(lambda x: checked_jvp(oracle, x, x), x)
+    return _why_not_traceable(lambda x: checked_jvp(oracle, x, integers.as_floats(x)), x)
 
 
 def why_no_vjp(oracle: AbstractOracle, x: PyTree) -> str | None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_positive, check_type
 from ..core.batches import batch_size, sample_size
 from ..core.frameworks import check_model, inference
@@ -133,7 +133,7 @@ class _Linearised(NamedTuple):
         """The weighted change, for each of a batch of nearby values."""
 
         def rise(there: PyTree[Array]) -> Float[Array, ""]:
-            change = trees.flatten(residual(there, self.value))
+            change = trees.flatten(residual(*integers.as_floats((there, self.value))))
             weights = trees.flatten(self.cotangent).astype(change.dtype)
             return jnp.sum(jnp.where(change == 0, 0, weights * change))  # A pinned one may be NaN.
 
@@ -262,11 +262,11 @@ class ErrorOperator(eqx.Module):
         It is zero for the entries of x that are not `free`, whatever the adjoints return there.
         """
         solution, through_oracle = _solve_with_pullback(self.oracle, x)
-        (model_input, target), through_split = jax.vjp(self.oracle.split, x, solution.value)
+        (model_input, target), through_split = integers.vjp(self.oracle.split, x, solution.value)
         prediction, through_model = _solve_with_pullback(self.model, model_input)
         status = _joint_status(solution, prediction)
         parts = _Parts(x, model_input, prediction.value, target)
-        value, through_fn = jax.vjp(lambda parts: fn(self._evaluation(parts, status)), parts)
+        value, through_fn = integers.vjp(lambda parts: fn(self._evaluation(parts, status)), parts)
 
         def pullback(w: PyTree[Array], wanted: Any = True) -> Gradient:
             (cotangents,) = through_fn(w)
@@ -301,12 +301,12 @@ class ErrorOperator(eqx.Module):
     ) -> Solution:
         """The derivative of `fn` of the evaluation at x, along v. It needs `has_jvp`."""
         solution, d_solution = checked_jvp(self.oracle, x, v)
-        (model_input, target), (d_model_input, d_target) = jax.jvp(
+        (model_input, target), (d_model_input, d_target) = integers.jvp(
             self.oracle.split, (x, solution.value), (v, d_solution.value)
         )
         prediction, d_prediction = checked_jvp(self.model, model_input, d_model_input)
         status = _joint_status(solution, prediction)
-        _, tangent = jax.jvp(
+        _, tangent = integers.jvp(
             lambda parts: fn(self._evaluation(parts, status)),
             (_Parts(x, model_input, prediction.value, target),),
             (_Parts(v, d_model_input, d_prediction.value, d_target),),
@@ -317,8 +317,9 @@ class ErrorOperator(eqx.Module):
 
     def model_is_constant(self, evaluation: Evaluation) -> Bool[Array, ""]:
         """Whether it predicts the same far away. Only then is a gradient of zero to be believed."""
-        far = jax.tree.map(lambda leaf: 1.5 - 2 * leaf, evaluation.model_input)
-        elsewhere = trees.flatten(checked_solve(self.model, far).value)
+        near = evaluation.model_input
+        far = jax.tree.map(lambda leaf: 1.5 - 2 * leaf, integers.as_floats(near))
+        elsewhere = trees.flatten(checked_solve(self.model, integers.restore(far, near)).value)
         prediction = trees.flatten(evaluation.prediction)
         return jnp.all(elsewhere.astype(prediction.dtype) == prediction)
 

@@ -11,7 +11,7 @@ import jax.custom_batching
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.status import Solution, first_failure
 from ..execution.snapshots import values_only
 from ..execution.tracing import AbstractStamped
@@ -44,12 +44,12 @@ class AbstractJaxOracle(AbstractOracle):
 
     def solve_vjp(self, x: PyTree[Array]) -> tuple[Solution, Pullback]:
         evaluate = functools.partial(self._value_and_status, forward_mode=False)
-        value, pullback, status = jax.vjp(evaluate, x, has_aux=True)
+        value, pullback, status = integers.vjp(evaluate, x, has_aux=True)
         return Solution(value, status), jax.tree_util.Partial(_as_solution, pullback)
 
     def solve_jvp(self, x: PyTree[Array], v: PyTree[Array]) -> tuple[Solution, Solution]:
         evaluate = functools.partial(self._value_and_status, forward_mode=True)
-        value, tangent, status = jax.jvp(evaluate, (x,), (v,), has_aux=True)
+        value, tangent, status = integers.jvp(evaluate, (x,), (v,), has_aux=True)
         return Solution(value, status), Solution(tangent)
 
     def __call__(self, x: PyTree[Array]) -> PyTree[Array]:

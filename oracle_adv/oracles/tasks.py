@@ -13,7 +13,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.status import Solution, Status
 from .calls import Pullback
 from .memory import SolveMemory
@@ -365,4 +365,4 @@ def zero_pullback(x: PyTree[Array]) -> Pullback:
 
 
 def _zero_gradient(x: PyTree[Array], w: PyTree[Array]) -> Solution:
-    return Solution(trees.zeros_like(x))
+    return Solution(trees.zeros_like(integers.floats_like(x)))

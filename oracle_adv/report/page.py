@@ -5,12 +5,11 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from ..attacks.result import AttackResult
-from ..core import trees
+from ..core import integers, trees
 from .curves import plot_attack_progress, plot_budget, plot_metrics, plot_spectra, plot_training
 from .figures import Figures, Subject
 from .findings import ModelAudit
@@ -120,7 +119,7 @@ def _spectrum_picture(
 
 
 def _largest_leaf(batch: PyTree[np.ndarray]) -> np.ndarray:
-    return max(jax.tree.leaves(batch), key=np.size)
+    return max(integers.other_leaves(batch), key=np.size)
 
 
 def _metrics_picture(

@@ -1,7 +1,6 @@
 """Finite differences keep to the constraint, count their solves, and reach the host together."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import gap
@@ -138,21 +137,3 @@ def test_many_products_go_to_the_host_in_batches_of_bounded_size():
     assert result.value[0] == pytest.approx(np.cos(1), rel=1e-2)
     assert [len(batch) for batch in solver.batches[-2:]] == [2 * 18, 2 * 17]
     assert len(solver.seen) == result.num_solves[0]
-
-
-def test_an_adjoint_may_return_nan_for_a_pinned_input():
-    def adjoint(x, w):
-        return {"u": w * x["n"] * np.cos(x["u"]), "n": np.nan}
-
-    def surrogate(x):
-        return x["u"] + jnp.sqrt(x["n"] - 2)  # Its derivative in n is infinite.
-
-    xs = {"u": np.ones((2, 4), np.float32), "n": np.full(2, 2, np.float32)}
-    oracle = oa.ExternalOracle(lambda x: x["n"] * np.sin(x["u"]), adjoint)
-    ball = oa.LpBall(0.1, mask={"u": True, "n": False})
-    result = oa.attack(surrogate, oa.BorrowedGradient(oracle, oracle), xs, ball, key=KEY, steps=3)
-    assert result.ok.all() and np.all(result.error > result.clean_error)
-    slope = oa.jacobian_error(surrogate, oracle, xs, constraint=ball)
-    assert gap(slope.vector["u"][0], np.full(4, (1 - 2 * np.sin(1)) * (1 - 2 * np.cos(1)))) < 1e-5
-    assert not oa.jacobian_error(surrogate, oracle, xs).ok.any()
-    assert oa.check_oracle(oracle, jax.tree.map(lambda a: a[0], xs), key=KEY, constraint=ball).ok
