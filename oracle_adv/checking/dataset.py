@@ -20,6 +20,7 @@ from .gaps import Gaps, largest_gaps
 
 Wording = tuple[str | Argument, ...]  # The pieces of a message, as `ArgumentError` takes them.
 
+_CHECKED = 8
 _POPULATION = 256  # The stored outputs that show how much each output varies.
 
 
@@ -57,7 +58,7 @@ def check_dataset(
     inputs: PyTree,
     outputs: PyTree,
     *,
-    samples: int = 8,
+    samples: int = _CHECKED,
     tolerance: float = 0.01,
     chunk_size: int | None = None,
     devices: Devices = None,
@@ -171,8 +172,13 @@ def stored_pairs(
     # In a `Rollout` the model reads frames, which must be solved for even if the target is stored.
     feeder = tasks.inputs_only(oracle)
     fed = label(feeder, first_xs)
-    solves = len(check.indices) + (count if tasks.calls_solver(feeder) else 0)
+    solves = solves_for_stored_pairs(oracle, batch_size(xs, "xs"), count)
     return Labelled(model_inputs=fed.model_inputs, labels=first_outputs, status=fed.status), solves
+
+
+def solves_for_stored_pairs(oracle: AbstractOracle, size: int, count: int) -> int:
+    """The solves that `stored_pairs` takes for the first `count` of `size` inputs."""
+    return min(_CHECKED, size) + (count if tasks.calls_solver(tasks.inputs_only(oracle)) else 0)
 
 
 def _check_shapes(stored: PyTree[np.ndarray], solved: PyTree[np.ndarray]) -> None:

@@ -11,6 +11,7 @@ import tyro
 from .audit import audit
 from .cache import compilation_cache
 from .generate import generate
+from .interrupts import exit_interrupted, exit_soon_after_ctrl_c
 from .messages import one_line
 from .run import run
 from .train import train
@@ -26,6 +27,7 @@ def main(args: Sequence[str] | None = None) -> None:
         atexit.register(gc.freeze)
         # JAX would claim three quarters of a GPU's memory, which a PyTorch model may need.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        exit_soon_after_ctrl_c()
 
     # As a decorator, the cache is opened only once the arguments are parsed.
     commands = {
@@ -42,4 +44,4 @@ def main(args: Sequence[str] | None = None) -> None:
     except Exception as error:  # Users' own models and solvers may raise anything.
         sys.exit(f"oracle-adv: {one_line(error)}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        exit_interrupted()

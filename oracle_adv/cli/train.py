@@ -14,6 +14,7 @@ from ..oracles.labels import label
 from ..oracles.protocol import AbstractOracle
 from ..storage.atomic import write_json
 from ..storage.folders import Results
+from ..storage.pairs import write_arrays
 from ..training import loop
 from ..training.checkpoint import resume_or_replace
 from ..training.history import TrainResult
@@ -27,15 +28,18 @@ from .options import (
     keys_from,
 )
 from .results import claim_out
+from .solves import Keeping
 
 _MODEL = "model.safetensors"
 _HISTORY = "history.json"
+_SOLVES = "training_solves.npz"
 
 
 def train(
     solver: Solver,
     data: Data,
     budget: Budget,
+    keeping: Keeping,
     out: Path,
     model: str | None = None,
     like: str | None = None,
@@ -55,7 +59,8 @@ def train(
         solver: The oracle.
         data: The inputs.
         budget: How far an input may move. A benchmark has its own budget.
-        out: The folder for model.safetensors and history.json.
+        keeping: What happens to the solves of an ExternalOracle.
+        out: The folder for model.safetensors, history.json and training_solves.npz.
         model: A saved file, or module:name. Without it, a benchmark makes a new one.
         like: module:name of a model with the same structure, for files of your own classes.
         clean: Train on the clean inputs, with no attack.
@@ -103,7 +108,12 @@ def train(
             devices=chosen_devices,
         )
 
-    with claim_out(out, (_HISTORY, _MODEL), overwrite) as files:
+    with (
+        claim_out(out, (_HISTORY, _SOLVES, _MODEL), overwrite) as files,
+        keeping.until_finished([oracle], out / ".train-solves", overwrite=overwrite) as kept,
+    ):
+        if kept.starts_afresh:
+            shutil.rmtree(checkpoints, ignore_errors=True)
         with spelled_as(
             epochs="--epochs",
             max_seconds="--max-seconds",
@@ -121,6 +131,7 @@ def train(
         finally:
             print(_summary(trained))
         shutil.rmtree(checkpoints)
+        kept.saved = trained.solved
     print(f"Saved {model_file}")
 
 
@@ -129,6 +140,9 @@ def _save(trained: TrainResult, files: Results) -> None:
     with files.writing() as staged:
         save_model(staged / _MODEL, trained.model)
         write_json(staged / _HISTORY, {"format_version": 1, "history": history})
+        if trained.solved is not None:
+            solved = trained.solved
+            write_arrays(staged / _SOLVES, inputs=solved.inputs, outputs=solved.outputs)
 
 
 def _summary(trained: TrainResult) -> str:

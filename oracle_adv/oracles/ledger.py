@@ -36,6 +36,7 @@ class Ledger:
             once for each of its samples. It is `None` for a solver in JAX.
         max_solves: The limit on `num_calls`, or `None`.
         num_refused: The solves that failed only because that limit had been reached.
+        num_recalled: The solves that a store answered, and that therefore took no call.
         num_dropped: The oldest solves, which were forgotten to stay within a gibibyte.
     """
 
@@ -50,6 +51,7 @@ class Ledger:
         self.num_calls: int | None = 0 if counts else None
         self.max_solves = max_solves
         self.num_refused = 0
+        self.num_recalled = 0
         self.num_dropped = 0
         self._accepts_outputs = accepts_outputs
         self._on_solve = on_solve
@@ -89,6 +91,10 @@ class Ledger:
         shapes = trees.shapes(pairs[0])
         pairs = [pair for pair in pairs if trees.shapes(pair) == shapes]
         return jax.tree.map(lambda *rows: np.nan_to_num(np.stack(rows), posinf=0, neginf=0), *pairs)
+
+    def entries(self) -> list[tuple[PyTree[np.ndarray], Outcome]]:
+        """Each input that was solved, or that failed, with its outcome. The oldest come first."""
+        return list(self._entries.values())
 
     def find(self, key: bytes) -> Outcome | None:
         """The outcome at the input with this key, if it is known."""

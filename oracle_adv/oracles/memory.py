@@ -147,6 +147,8 @@ class SolveMemory:
                     if not isinstance(answer, Claim) and serves(answer):
                         outcomes[i] = reviewed(answer)
                         self._add_to_ledgers(keys[i], inputs[i], outcomes[i])
+                        for ledger in (*self.ledgers, *self.counters):
+                            ledger.num_recalled += 1
                     elif answer is not Claim.TAKEN:
                         mine.append(i)
                 solve_within_limit(mine)

@@ -5,18 +5,12 @@ For a solver in JAX these do nothing, and cost nothing.
 
 import contextlib
 import contextvars
-import hashlib
-import os
-import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import jax
 
-from ..core.errors import ArgumentError
-from ..storage.solves import SolveStore, is_store, read_pairs
 from .ledger import Ledger
-from .memory import Identity, SolveMemory
+from .memory import SolveMemory
 from .protocol import AbstractOracle
 from .tasks import AbstractExternalOracle, AbstractWrapper
 
@@ -29,6 +23,7 @@ def keeping_solves(
     *,
     max_solves: int | None = None,
     on_solve: Callable[[int], None] | None = None,
+    only_count: bool = False,
 ) -> Iterator[Ledger]:
     """A block in which the oracle counts its solves, and repeats none, even without a store.
 
@@ -38,6 +33,7 @@ def keeping_solves(
             and counts in the ledger's `num_refused`. So plan to stay within the limit, and look at
             that count before you trust a result.
         on_solve: Gets the ledger's `num_calls` whenever solves have finished.
+        only_count: Whether to hold no solves in memory, for a caller that holds them itself.
     """
     memories = _memories(oracle)
     ledger = Ledger(
@@ -47,7 +43,10 @@ def keeping_solves(
         on_solve=on_solve,
     )
     # A user's task may hold several solvers. All are counted, and the first is remembered.
-    lists = [memory.counters if index else memory.ledgers for index, memory in enumerate(memories)]
+    lists = [
+        memory.counters if index or only_count else memory.ledgers
+        for index, memory in enumerate(memories)
+    ]
     with contextlib.ExitStack() as stack:
         for ledgers in lists:
             ledgers.append(ledger)
@@ -66,25 +65,6 @@ def solving_again(oracle: AbstractOracle) -> Iterator[None]:
             stack.callback(setattr, memory, "repeats", memory.repeats)
             memory.repeats = True
         yield
-
-
-@contextlib.contextmanager
-def default_store(oracle: AbstractOracle | None, path: str | os.PathLike) -> Iterator[bool]:
-    """A block in which an external solver without a store of its own keeps its solves at `path`.
-
-    It yields whether that is so, and leaves the folder for the caller to delete. The user has not
-    chosen this store. So its failures are tried again, and its outputs are refused once the
-    solver's file has changed.
-    """
-    memories = _memories(oracle)
-    if not memories or memories[0].store_path is not None or memories[0].store is not None:
-        yield False
-        return
-    memories[0].store = _open_default_store(Path(path), memories[0].identity)
-    try:
-        yield True
-    finally:
-        memories[0].store = None
 
 
 @contextlib.contextmanager
@@ -121,6 +101,16 @@ def external_solvers(oracle: AbstractOracle | None) -> list[AbstractExternalOrac
     return found
 
 
+def has_store(oracle: AbstractOracle | None) -> bool:
+    """Whether the oracle's solves are being written to disk."""
+    return any(memory.store is not None for memory in _memories(oracle))
+
+
+def versions_of(oracle: AbstractOracle | None) -> list[str | None]:
+    """The `version` that the user gave each of the oracle's solvers outside JAX."""
+    return [memory.identity.version for memory in _memories(oracle)]
+
+
 def _memories(oracle: AbstractOracle | None) -> list[SolveMemory]:
     memories = (solver.memory for solver in external_solvers(oracle))
     return list(dict.fromkeys(memory for memory in memories if memory is not None))
@@ -132,22 +122,3 @@ def _gives_own_outputs(oracle: AbstractOracle | None) -> bool:
         passes_on = type(oracle).solve is AbstractWrapper.solve
         return passes_on and _gives_own_outputs(oracle.oracle)
     return isinstance(oracle, AbstractExternalOracle)
-
-
-def _open_default_store(path: Path, identity: Identity) -> SolveStore:
-    name, version, file = identity
-    if version is None and file is not None:
-        version = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
-    try:
-        store = SolveStore(path, solver=name, version=version)
-    except ArgumentError as error:
-        if is_store(path) and next(read_pairs(path), None) is None:
-            shutil.rmtree(path)  # It holds only the failures of a solver that has been mended.
-            return SolveStore(path, solver=name, version=version)
-        raise ValueError(
-            f"{path} holds the solves of an unfinished run, and since then the solver or its file "
-            "has changed. Delete that folder to start afresh. If the solver still gives the same "
-            "results, undo the change until this run has finished."
-        ) from error
-    store.forget_failures()
-    return store

@@ -55,6 +55,12 @@ def encode(tree: PyTree) -> Encoded:
     return Encoded(layout, b"".join(leaf.tobytes() for leaf in jax.tree.leaves(tree)))
 
 
+def decode(encoded: Encoded, structure: Any = None) -> PyTree[np.ndarray]:
+    """The tree again, in the containers of this `PyTreeDef`, or else in those of `structure_of`."""
+    structure = structure_of(encoded.layout) if structure is None else structure
+    return structure.unflatten(leaf.read(encoded.data).copy() for leaf in leaves_of(encoded.layout))
+
+
 @functools.lru_cache(maxsize=64)
 def leaves_of(layout: str) -> tuple[Leaf, ...]:
     """The arrays of a layout, in the order in which JAX flattens the tree."""

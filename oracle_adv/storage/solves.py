@@ -21,7 +21,7 @@ from jaxtyping import PyTree
 
 from ..core.errors import Argument, ArgumentError
 from .database import Database
-from .encoding import Encoded, UnknownContainer, encode, leaves_of, structure_of
+from .encoding import Encoded, UnknownContainer, decode, encode, structure_of
 
 FORMAT_VERSION = 1
 FILE_NAME = "solves.sqlite"
@@ -56,6 +56,20 @@ class Solved(NamedTuple):
     """The output of a solve, as a pytree of NumPy arrays."""
 
     output: PyTree[np.ndarray]
+
+    def is_close(self, other: PyTree, tolerance: float) -> bool:
+        """Whether each leaf of another output is within this relative error of ours.
+
+        Entries that ours lacks, which a mask covers, do not count.
+        """
+        ours, theirs = jax.tree.leaves(self.output), jax.tree.leaves(other)
+        if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
+            return False
+        for a, b in zip(ours, theirs, strict=True):
+            a, b = (np.asarray(leaf, np.float64)[np.isfinite(a)] for leaf in (a, b))
+            if not np.linalg.norm(a - b) <= tolerance * np.linalg.norm(a):
+                return False
+        return True
 
 
 class Failed(NamedTuple):
@@ -186,8 +200,7 @@ class SolveStore:
                 self._structures[layout] = structure_of(layout)
             except UnknownContainer:
                 return None
-        leaves = [leaf.read(data).copy() for leaf in leaves_of(layout)]
-        return Solved(self._structures[layout].unflatten(leaves))
+        return Solved(decode(Encoded(layout, data), self._structures[layout]))
 
     def _claim(
         self, db: sqlite3.Connection, digests: list[bytes], owner: str
@@ -230,10 +243,7 @@ class SolveStore:
         return filelock.FileLock(path, timeout=0, thread_local=False)
 
     def _writer(self, db: sqlite3.Connection) -> tuple[str, str | None] | None:
-        """The name and the version of the store's solver, or `None` if the file is still empty."""
-        if not _has_tables(db, self._database.path):
-            return None
-        return db.execute("SELECT name, version FROM solver").fetchone()
+        return _read_solver(db, self._database.path)
 
     def _create(self, solver: str, version: str | None) -> tuple[str, str | None]:
         def create(db: sqlite3.Connection) -> tuple[str, str | None]:
@@ -277,6 +287,20 @@ def is_store(path: Path) -> bool:
     return (path / FILE_NAME).is_file()
 
 
+def solver_of(path: Path) -> tuple[str, str | None] | None:
+    """The name and the version of a store's solver, or `None` if there is no store."""
+    file = path / FILE_NAME
+    return Database(file).read(lambda db: _read_solver(db, file)) if is_store(path) else None
+
+
+def count_pairs(path: Path) -> int:
+    """How many solves have succeeded, which is none if there is no store."""
+    if solver_of(path) is None:
+        return 0
+    select = "SELECT COUNT(*) FROM solves WHERE cause IS NULL"
+    return Database(path / FILE_NAME).read(lambda db: db.execute(select).fetchone()[0])
+
+
 def read_pairs(path: Path) -> Iterator[tuple[Encoded, Encoded]]:
     """The input and the output of each solve that succeeded, in the order of their recording."""
     columns = "input_layout, input, output_layout, output"
@@ -304,6 +328,13 @@ def _scan(path: Path, columns: str, condition: str) -> Iterator[tuple]:
     while page := database.read(next_page):
         last_id = page[-1][0]
         yield from (row[1:] for row in page)
+
+
+def _read_solver(db: sqlite3.Connection, file: Path) -> tuple[str, str | None] | None:
+    """The name and the version of the store's solver, or `None` if the file is still empty."""
+    if not _has_tables(db, file):
+        return None
+    return db.execute("SELECT name, version FROM solver").fetchone()
 
 
 def _has_tables(db: sqlite3.Connection, file: Path) -> bool:

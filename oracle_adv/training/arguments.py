@@ -1,5 +1,6 @@
 """The checks and the defaults of `train`'s arguments."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ from .step import Trainer, as_learner
 
 LEARNING_RATE = 4e-3
 _EPOCHS = 100
+_MOST_DRAWS_PER_SOLVE = 10
 
 
 def as_single_key(key: PRNGKeyArray) -> PRNGKeyArray:
@@ -118,13 +120,18 @@ def choose_limits(
     epochs: int | None,
     max_seconds: float | None,
     max_solves: int | None,
+    repeats_are_free: bool,
 ) -> Limits:
     """The user's limits, with a default for the epochs if nothing else would end the run."""
     # A source that keeps the clean labels need not solve at all.
     solves_run_out = max_solves is not None and not source.keeps_label
     if epochs is None and max_seconds is None and not solves_run_out:
         epochs = _EPOCHS
-    return Limits(num_samples, epochs=epochs, max_seconds=max_seconds, max_solves=max_solves)
+    limits = Limits(num_samples, epochs=epochs, max_seconds=max_seconds, max_solves=max_solves)
+    if repeats_are_free and max_solves is not None and epochs is None and max_seconds is None:
+        max_draws = _MOST_DRAWS_PER_SOLVE * (max_solves + num_samples)
+        return dataclasses.replace(limits, max_draws=max_draws)
+    return limits
 
 
 def choose_batch_sizes(

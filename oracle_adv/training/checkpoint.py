@@ -15,10 +15,12 @@ import numpy as np
 
 from ..core.errors import Argument, ArgumentError
 from ..oracles.labels import Labelled
+from ..oracles.ledger import Ledger
 from ..storage.atomic import remove_partial
 from ..storage.tensors import FileKind, restore
 from .history import Epoch
 from .limits import Spent
+from .packing import pack_solves, unpack_solves
 from .settings import Fingerprint, describe, first_difference
 
 T = TypeVar("T")
@@ -124,6 +126,12 @@ class Checkpoint:
         like = jax.tree.map(lambda a: np.broadcast_to(a[:1], (count, *a.shape[1:])), like)
         return restore(tensors, {"clean": like}, self.path, "this run")["clean"]
 
+    def load_solves(self, into: Ledger) -> None:
+        """Adds the file's solves to a ledger. It must come before `load`."""
+        names = {name: f"['solves']['{name}']" for name in ("index", "data")}
+        if names["index"] in self._tensors:
+            unpack_solves({name: self._tensors.pop(path) for name, path in names.items()}, into)
+
     def load(self, like: dict[str, Any]) -> Saved:
         """What the file holds, with its arrays in the structure of `like`. It can be read once."""
         tensors = self._tensors
@@ -133,12 +141,13 @@ class Checkpoint:
         remove_partial(self.path)
         return Saved(arrays=arrays, spent=Spent(**self._header["spent"]), history=history)
 
-    def save(self, saved: Saved) -> None:
+    def save(self, saved: Saved, ledger: Ledger) -> None:
         """Replaces the file in one step."""
         start = time.perf_counter()
         # The history is a tensor of bytes, since safetensors limits the size of the header.
         history = json.dumps([vars(epoch) for epoch in saved.history]).encode()
         tensors = saved.arrays | {"history": np.frombuffer(history, np.uint8)}
+        tensors["solves"] = pack_solves(ledger)
         header = {
             "settings": self._settings,
             "default_loss": self.default_loss,

@@ -30,12 +30,17 @@ class Spent:
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """The limits of a run over `num_samples` samples. The first that is reached ends it."""
+    """The limits of a run over `num_samples` samples. The first that is reached ends it.
+
+    `max_draws` ends a run in the name of `max_solves` if it keeps drawing inputs that are free,
+    as it must where there are fewer allowed inputs than solves.
+    """
 
     num_samples: int
     epochs: int | None
     max_seconds: float | None
     max_solves: int | None
+    max_draws: int | None = None
 
     def __post_init__(self):
         if self.epochs is not None:
@@ -45,11 +50,15 @@ class Limits:
         if self.max_seconds is not None:
             check_positive("max_seconds", self.max_seconds)
 
+    def solves_left(self, spent: Spent) -> int | None:
+        """How many more solver calls there may be, or `None` if there is no limit."""
+        return None if self.max_solves is None else max(0, self.max_solves - spent.solves)
+
     def affordable(self, spent: Spent, wanted: int) -> int:
         """How many of the wanted samples the next step may draw without passing `max_solves`."""
-        if self.max_solves is None or spent.sample_solves == 0:
+        left = self.solves_left(spent)
+        if left is None or spent.sample_solves == 0:
             return wanted
-        left = max(0, self.max_solves - spent.solves)
         if spent.sample_solves is None:  # A single draw goes first, to show what one costs.
             return min(wanted, left, 1)
         return min(wanted, left // spent.sample_solves)
@@ -59,6 +68,8 @@ class Limits:
         if self.epochs is not None and spent.samples >= self.epochs * self.num_samples:
             return "epochs"
         if self.affordable(spent, wanted=1) == 0:
+            return "max_solves"
+        if self.max_draws is not None and spent.samples >= self.max_draws:
             return "max_solves"
         if self.max_seconds is None or spent.samples == 0:  # Time never prevents the first step.
             return None
@@ -72,6 +83,8 @@ class Limits:
         shares = [0.0]
         if self.epochs is not None:
             shares.append((spent.samples + ahead) / (self.epochs * self.num_samples))
+        if self.max_draws is not None:
+            shares.append((spent.samples + ahead) / self.max_draws)
         if self.max_solves is not None:
             solves = spent.solves + ahead * (spent.sample_solves or 0)
             available = max(1, self.max_solves - spent.setup_solves)

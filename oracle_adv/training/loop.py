@@ -7,16 +7,20 @@ from typing import Any
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..checking.dataset import as_outputs
+from ..checking.dataset import as_outputs, solves_for_stored_pairs
 from ..constraints.product import Constraints, as_constraint
 from ..core.batches import sample_size
+from ..core.progress import progress_bar
 from ..execution.devices import Devices, as_mesh, off_other_meshes
 from ..execution.tracing import trace_scope
 from ..fitting.losses import Loss
 from ..fitting.optimiser import Schedule, linear_decay, soap
+from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator
+from ..oracles.paid import external_solvers, keeping_solves, versions_of
 from ..oracles.protocol import AbstractOracle
 from . import arguments
+from .account import Account
 from .arguments import LEARNING_RATE as LEARNING_RATE
 from .checkpoint import Checkpoint
 from .history import TrainResult
@@ -70,7 +74,8 @@ def train(
         key: One random key, for the order of the samples and for the source.
         epochs: The most passes over `xs`. The default is 100, unless another limit is given.
         max_seconds: The most training time, compilation included. At least one step is taken.
-        max_solves: The most solver calls, over all samples. It needs a `constraint`.
+        max_solves: The most solver calls, over all samples. It needs a `constraint`. For an
+            `ExternalOracle` they are the calls of your `forward`, in a `Rollout` too.
         outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
             there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset].
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
@@ -100,7 +105,8 @@ def train(
         progress: Whether to show a progress bar on a terminal, as by default; or the bar's title.
 
     Returns:
-        The trained model, the history, and the name of the limit that ended the run.
+        The trained model, the history, the name of the limit that ended the run, and the pairs
+        that an `ExternalOracle` solved for it.
     """
     start = time.perf_counter()
     constraint = None if constraint is None else as_constraint(constraint)
@@ -116,7 +122,12 @@ def train(
     samples = Samples.checked(xs, constraint)
     outputs = None if outputs is None else as_outputs(outputs, samples.inputs)
     limits = arguments.choose_limits(
-        samples.size, source, epochs=epochs, max_seconds=max_seconds, max_solves=max_solves
+        samples.size,
+        source,
+        epochs=epochs,
+        max_seconds=max_seconds,
+        max_solves=max_solves,
+        repeats_are_free=bool(external_solvers(oracle)),
     )
     batch_size, rows_per_step = arguments.choose_batch_sizes(
         samples.size, batch_size=batch_size, attack_batch_size=attack_batch_size
@@ -126,6 +137,7 @@ def train(
     if checkpoint is not None:
         checkpoint.require_arguments(
             oracle=oracle,
+            version=versions_of(oracle),
             xs=samples.inputs,
             outputs=outputs,
             constraint=constraint,
@@ -142,52 +154,61 @@ def train(
             attack_batch_size=rows_per_step,
             model=model,
         )
-    clean = _clean_pairs(
-        oracle,
-        samples,
-        outputs=outputs,
-        source=source,
-        limits=limits,
-        checkpoint=checkpoint,
-        devices=devices,
-    )
 
-    own_optimiser = optimiser is not None
-    if optimiser is None:
-        assert learning_rate is not None
-        optimiser = soap(float(learning_rate))
-        schedule = linear_decay if schedule is None else schedule
-    trainer = Trainer(
-        optimiser=optimiser,
-        oracle=oracle,
-        constraint=constraint,
-        source=source,
-        loss=loss,
-        batch_size=batch_size,
-        trainable=trainable,
-        schedule=schedule,
-        devices=as_mesh(devices),
-    )
-    state = trainer.init(model)
-    trainer = arguments.with_default_loss(trainer, model, clean.pairs, checkpoint)
-    pool = Pool(trainer, samples, clean.pairs, rows_per_step=rows_per_step, replay=replay)
-    _require_first_pair(trainer, model, samples, limits, spent=clean.num_solves)
-    seconds = time.perf_counter() - start
-    run = Run(
-        trainer,
-        state,
-        pool,
-        limits=limits,
-        spent=Spent(seconds=seconds, solves=clean.num_solves, setup_solves=clean.num_solves),
-        key=key,
-        evaluate=evaluate,
-        evaluate_every=evaluate_every,
-    )
-    if checkpoint is not None:
-        trials = behaviour(trainer, model, samples, clean.pairs, own_optimiser=own_optimiser)
-        checkpoint.require_behaviour(trials)
-        run.resume_or_save(checkpoint)
-    return run.finish(checkpoint, progress)
+    title = progress if isinstance(progress, str) else "Training"
+    with (
+        progress_bar(title, show=bool(progress)) as show,
+        keeping_solves(oracle, on_solve=lambda count: show(solves=count)) as ledger,
+    ):
+        account = Account(oracle, ledger, as_mesh(devices))
+        clean = _clean_pairs(
+            oracle,
+            samples,
+            outputs=outputs,
+            source=source,
+            limits=limits,
+            account=account,
+            checkpoint=checkpoint,
+            devices=devices,
+        )
+
+        own_optimiser = optimiser is not None
+        if optimiser is None:
+            assert learning_rate is not None
+            optimiser = soap(float(learning_rate))
+            schedule = linear_decay if schedule is None else schedule
+        trainer = Trainer(
+            optimiser=optimiser,
+            oracle=oracle,
+            constraint=constraint,
+            source=source,
+            loss=loss,
+            batch_size=batch_size,
+            trainable=trainable,
+            schedule=schedule,
+            devices=as_mesh(devices),
+        )
+        state = trainer.init(model)
+        trainer = arguments.with_default_loss(trainer, model, clean.pairs, checkpoint)
+        pool = Pool(trainer, samples, clean.pairs, rows_per_step=rows_per_step, replay=replay)
+        _require_first_pair(trainer, model, samples, limits, spent=clean.num_solves)
+        seconds = time.perf_counter() - start
+        run = Run(
+            trainer,
+            state,
+            pool,
+            limits=limits,
+            account=account,
+            spent=Spent(seconds=seconds, solves=clean.num_solves, setup_solves=clean.num_solves),
+            key=key,
+            evaluate=evaluate,
+            evaluate_every=evaluate_every,
+        )
+        if checkpoint is not None:
+            trials = behaviour(trainer, model, samples, clean.pairs, own_optimiser=own_optimiser)
+            checkpoint.require_behaviour(trials)
+            run.resume_or_save(checkpoint)
+        return run.finish(checkpoint, show)
 
 
 def _clean_pairs(
@@ -197,6 +218,7 @@ def _clean_pairs(
     outputs: PyTree,
     source: AbstractSource,
     limits: Limits,
+    account: Account,
     checkpoint: Checkpoint | None,
     devices: Devices,
 ) -> CleanPairs:
@@ -207,18 +229,26 @@ def _clean_pairs(
     """
     needs_all = samples.radii is None or source.keeps_label
     count = samples.size if needs_all else min(SURVEYED, samples.size)
-    if outputs is None:
-        arguments.require_solves(limits, count + 1, reason=f"the clean inputs take {count}")
-    if checkpoint is None or not checkpoint.exists:
-        return samples.label(oracle, count, outputs=outputs, devices=devices)
-
-    if outputs is None:
+    if oracle is not None:
+        solves = count if outputs is None else solves_for_stored_pairs(oracle, samples.size, count)
+        calls = solves * account.calls_per_solve
+        work = "the clean inputs take" if outputs is None else "checking the outputs takes"
+        arguments.require_solves(limits, calls + 1, reason=f"{work} {calls}")
+    if checkpoint is not None and checkpoint.exists and outputs is None:
         count = min(TRIED, count)
-    fresh = samples.label(oracle, count, outputs=outputs, devices=devices)
+
+    with account.charging(limit=limits.max_solves) as charge:
+        fresh = samples.label(oracle, count, outputs=outputs, devices=devices)
+    num_solves = charge.or_else(fresh.num_solves * account.calls_per_solve)
+    if outputs is not None:
+        account.remember(samples.inputs, outputs)
+    if checkpoint is None or not checkpoint.exists:
+        return CleanPairs(fresh.pairs, num_solves)
+
     saved = checkpoint.load_clean(like=fresh.pairs)
     if oracle is not None and not same_labels(saved, fresh.pairs, oracle.noise):
         raise checkpoint.refusal("the oracle's outputs differ")
-    return CleanPairs(saved, fresh.num_solves)
+    return CleanPairs(saved, num_solves)
 
 
 def _require_first_pair(
@@ -228,5 +258,6 @@ def _require_first_pair(
     if limits.max_solves is None or trainer.oracle is None:
         return
     error = ErrorOperator(model, trainer.oracle)
-    least = spent + trainer.source.most_solves(error, sample_size(samples.inputs))
+    solves = trainer.source.most_solves(error, sample_size(samples.inputs))
+    least = spent + solves * tasks.calls_per_solve(trainer.oracle)
     arguments.require_solves(limits, least, reason=f"the first pair needs {least}")

@@ -9,10 +9,11 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from ..core.errors import Argument, ArgumentError
-from ..core.progress import progress_bar
+from ..core.progress import ShowProgress
 from ..core.status import Status, valid_mean
 from ..execution.devices import agree, local, replicate, writes
 from ..execution.tracing import outside_trace_scope
+from .account import Account, Charge
 from .checkpoint import Checkpoint, Saved
 from .history import Epoch, TrainResult
 from .limits import Limits, Spent
@@ -32,6 +33,7 @@ class Run:
         state: The model and the optimiser's state to start from.
         pool: The samples.
         limits: When to stop.
+        account: Counts the solver's calls.
         spent: What the setup has used.
         key: For the order of the samples and for the source.
         evaluate: Gives the user's figures for the history.
@@ -45,6 +47,7 @@ class Run:
         pool: Pool,
         *,
         limits: Limits,
+        account: Account,
         spent: Spent,
         key: PRNGKeyArray,
         evaluate: Evaluate | None,
@@ -54,6 +57,7 @@ class Run:
         self.state = state
         self.pool = pool
         self.limits = limits
+        self.account = account
         self.spent = spent
         self.key = key
         self.evaluate = evaluate
@@ -71,13 +75,15 @@ class Run:
     def save(self, checkpoint: Checkpoint) -> None:
         """Writes all that changes during the run."""
         if writes(self.trainer.devices):
-            checkpoint.save(Saved(arrays=self._arrays(), spent=self.spent, history=self.history))
+            saved = Saved(arrays=self._arrays(), spent=self.spent, history=self.history)
+            checkpoint.save(saved, self.account.ledger)
 
     def resume_or_save(self, checkpoint: Checkpoint) -> None:
         """Takes up the run from what `save` wrote, or writes its first checkpoint."""
         if not checkpoint.exists:
             self.save(checkpoint)
             return
+        checkpoint.load_solves(into=self.account.ledger)
         arrays, self.spent, self.history = checkpoint.load(like=self._arrays())
         model = self.trainer.combine(arrays["weights"], self.state.model)
         self.state = TrainState(model, arrays["optimiser"])
@@ -97,19 +103,22 @@ class Run:
             "watch": self.watch.state,
         }
 
-    def finish(self, checkpoint: Checkpoint | None, progress: bool | str) -> TrainResult:
+    def finish(self, checkpoint: Checkpoint | None, show: ShowProgress) -> TrainResult:
         """Takes steps until a limit is reached."""
         self._join_devices()
-        title = progress if isinstance(progress, str) else "Training"
         limit = self.limits.reached(self.spent)
-        with progress_bar(title, show=bool(progress)) as show:
-            while limit is None:
-                self.step()
-                limit = self.limits.reached(self.spent)
-                if checkpoint is not None and (checkpoint.is_due or limit is not None):
-                    self.save(checkpoint)
-                show(self.limits.progress(self.spent) if limit is None else 1, self._note())
-        return TrainResult(model=self.model, history=tuple(self.history), stopped_by=limit)
+        while limit is None:
+            self.step()
+            limit = self.limits.reached(self.spent)
+            if checkpoint is not None and (checkpoint.is_due or limit is not None):
+                self.save(checkpoint)
+            show(self.limits.progress(self.spent) if limit is None else 1, self._note())
+        return TrainResult(
+            model=self.model,
+            history=tuple(self.history),
+            stopped_by=limit,
+            solved=self.account.solved(),
+        )
 
     def _join_devices(self) -> None:
         """Puts the state on every device, and makes sure that all processes start alike."""
@@ -139,8 +148,10 @@ class Run:
 
         attacked_model = self.state.model
         batch = self.pool.batch(rows, self.shuffle)
-        self.state, report = train_step(self.trainer, self.state, batch, self._span(len(rows)))
-        report = self.pool.record_step(rows, report)
+        span = self._span(len(rows))
+        with self.account.charging(limit=self.limits.solves_left(self.spent)) as charge:
+            self.state, report = train_step(self.trainer, self.state, batch, span)
+            report = self.pool.record_step(rows, report)  # It waits for the step to end.
         diverged = ~np.isfinite(report.loss) | (report.status == Status.MODEL_NONFINITE)
         if diverged.any():
             raise self._divergence(where=f", at sample {rows[diverged.argmax()]}")
@@ -148,11 +159,15 @@ class Run:
         self._count_time(time.perf_counter() - start)
         self.spent.samples += len(rows)
         if report.draw is not None:
-            self._count_solves(report.draw)
+            self._count_solves(report.draw, charge)
             self.watch.record(attacked_model, rows, report.draw)
         is_last = self.limits.reached(self.spent) is not None
         if is_last or first + len(rows) == self.pool.samples.size:
-            self._close_epoch(self.shuffle.order[: first + len(rows)], is_last)
+            reached = self.shuffle.order[: first + len(rows)]
+            failed = rows[report.status != Status.OK]
+            if charge.is_cut_short and len(failed) < len(reached):
+                reached = np.setdiff1d(reached, failed)  # The limit is to blame, not the solver.
+            self._close_epoch(reached, is_last)
 
     def _span(self, num_rows: int) -> Float[np.ndarray, " 2"]:
         """The progress at the start and at the end of the next batch, for the schedule."""
@@ -171,9 +186,10 @@ class Run:
             self.spent.step_seconds = seconds
         self.has_compiled = True
 
-    def _count_solves(self, draw: Draw) -> None:
-        self.spent.solves += int(draw.num_solves.sum())
-        most = int(draw.num_solves.max())
+    def _count_solves(self, draw: Draw, charge: Charge) -> None:
+        calls = draw.num_solves * self.account.calls_per_solve
+        self.spent.solves += charge.or_else(int(calls.sum()))
+        most = int(calls.max())
         # Draws that failed before any solve do not show that a draw is free.
         if most > 0 or draw.pair.ok.any():
             self.spent.sample_solves = max(most, self.spent.sample_solves or 0)

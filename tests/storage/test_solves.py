@@ -185,6 +185,30 @@ def test_a_full_disk_names_the_file_and_loses_nothing(tmp_path, room):
     assert oa.load_dataset(tmp_path).outputs.tolist() == [*recorded, -1]
 
 
+def test_a_solve_takes_no_more_steps_in_a_full_store(tmp_path, monkeypatch):
+    """SQLite counts its own steps. A search in an index is one, and a scan takes one a row."""
+    store, steps = open_store(tmp_path), []
+
+    def connect_and_count(*args, connect=sqlite3.connect, **options):
+        connection = connect(*args, **options)
+        connection.set_progress_handler(lambda: steps.append(1), 1)
+        return connection
+
+    def steps_to_solve(x):
+        steps.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite3, "connect", connect_and_count)
+            with store.claim([x]):
+                store.record(x, Solved(x))
+            assert store.lookup([x]) == [Solved(x)]
+        return len(steps)
+
+    when_empty = steps_to_solve(np.array(-1))
+    xs = list(map(np.array, range(5000)))
+    store.record_all(xs, list(map(Solved, xs)))
+    assert 0 < steps_to_solve(np.array(-2)) < 1.2 * when_empty
+
+
 def test_a_store_of_format_1_opens(tmp_path):
     path = shutil.copytree(FIXTURES / "solves_v1", tmp_path / "solves")
     found = open_store(path, "heat", "1").lookup([nested(number) for number in range(4)])
