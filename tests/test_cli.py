@@ -92,6 +92,8 @@ def positive_only(x):
 external_log = oa.ExternalOracle(positive_only)
 def wordy(x):
     raise ValueError("Leave out `outputs` ,  or set\\n`max_solves=3` .")
+def forgetful(x):
+    x + 1
 def broken(x):
     assert x.ndim == 3
 network = eqx.nn.Linear(3, 3, dtype=np.float32, key=jax.random.key(0))
@@ -176,6 +178,7 @@ AUDIT = "audit --model my_project:network --oracle my_project:solver"
             "AssertionError in .*my_project.py, line",
         ),
         ("generate --oracle my_project:host --inputs xs.npy --out a.npz", "ExternalOracle"),
+        ("generate --oracle my_project:forgetful --inputs xs.npy --out a.npz", "lack a `return`"),
         (AUDIT, "needs --inputs"),
         (f"{AUDIT} --inputs xs.npy --samples 5", "at least 8 inputs .* with --radius"),
         (f"{AUDIT} --inputs pairs.npz", "--input-key and --output-key.*'p'"),

@@ -137,13 +137,15 @@ def _folder_in_cache(solver: AbstractExternalOracle) -> Iterator[Path]:
     digest = hashlib.sha256(repr((Path.cwd(), name, file)).encode()).hexdigest()[:12]
     root = platformdirs.user_cache_path("oracle-adv", appauthor=False) / "solves"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        for number in itertools.count(1):
-            folder = root / f"{digest}.{number}"
-            with contextlib.suppress(FileExistsError):
+    for number in itertools.count(1):
+        folder = root / f"{digest}.{number}"
+        with contextlib.ExitStack() as stack:
+            try:
                 stack.enter_context(sole_writer(folder))
-                break
-        yield folder
+            except FileExistsError:
+                continue
+            yield folder
+            return
 
 
 def _keep_if_more(path: Path, *, than: int, note: str) -> None:

@@ -71,7 +71,11 @@ class FunctionOracle(AbstractJaxOracle):
             output = self.forward_function(x)
         else:
             output = self.function(x)
-        value, status = output if self.has_status else (output, Status.OK)
+        value, status = output if self.has_status and output is not None else (output, Status.OK)
+        if not jax.tree.leaves(value):
+            raise TypeError(
+                f"The oracle returned `{value}` and no numbers. Does it lack a `return`?"
+            )
         return Solution(jax.tree.map(jnp.asarray, value), status)
 
 
