@@ -105,6 +105,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     (tmp_path / "my_project.py").write_text(MODULE)
+    (tmp_path / "script.py").write_text("import sys\nmodel = abs\nsys.exit(0)")
     np.save("xs.npy", np.float32(np.random.default_rng(0).normal(size=(16, 3))))
     np.savez("pairs.npz", p=np.ones((4, 3), "f"), q=np.ones((4, 3), "f"))
     yield tmp_path
@@ -180,6 +181,8 @@ AUDIT = "audit --model my_project:network --oracle my_project:solver"
         ("generate --oracle my_project:host --inputs xs.npy --out a.npz", "ExternalOracle"),
         ("generate --oracle my_project:forgetful --inputs xs.npy --out a.npz", "lack a `return`"),
         (AUDIT, "needs --inputs"),
+        ("audit --model script:model --oracle burgers", r"called `sys.exit\(0\)`"),
+        (f"{AUDIT} --inputs xs.npy --measure l2", ": --measure holds 'l2'"),
         (f"{AUDIT} --inputs xs.npy --samples 5", "at least 8 inputs .* with --radius"),
         (f"{AUDIT} --inputs pairs.npz", "--input-key and --output-key.*'p'"),
         (f"{AUDIT} --inputs pairs.npz --input-key p --output-key q --radius 1", "--ignore-outputs"),

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..checking.dataset import DatasetCheck, check_dataset, raise_on_mismatch
+from ..checking.dataset import DatasetCheck, as_outputs, check_dataset, raise_on_mismatch
 from ..checking.model import examine_model, most_solves_to_examine_model
 from ..checking.oracle import OracleCheck
 from ..checking.solver import examine_solver, most_solves_to_examine
@@ -46,11 +47,15 @@ def check_stored_outputs(setup: Setup, limits: Limits, outputs: PyTree) -> Datas
         setup.xs,
         outputs,
         samples=int(np.clip(limits.solves_left() / 10, 1, _STORED_SAMPLES)),
-        chunk_size=setup.chunk_size,
+        chunk_size=setup.solver_chunk_size,
         devices=setup.devices,
     )
     limits.record("the stored outputs", len(result.indices))
     raise_on_mismatch(result, purpose="To audit against the oracle alone")
+    # Outputs that are merely close to the oracle's would count as errors of the model.
+    account, outputs = limits.account, jax.device_get(as_outputs(outputs, setup.xs))
+    if account.counts_calls and account.reproduces(setup.xs, outputs, setup.oracle.noise):
+        account.ledger.remember(setup.xs, outputs)
     return result
 
 
@@ -72,9 +77,11 @@ def check_oracle_and_models(
     affordable = (limits.solves_left() - model_solves) / solves
     samples = samples[: int(np.clip(affordable, 1, len(samples)))]
     where = (setup.inputs_at(samples), setup.constraint_at(samples), setup.radii[samples])
-    options = {"key": setup.keys_at(0), "chunk_size": setup.chunk_size}
+    key = setup.keys_at(0)
 
-    solver = examine_solver(setup.oracle, *where, derivatives=derivatives, **options)
+    solver = examine_solver(
+        setup.oracle, *where, key=key, chunk_size=setup.solver_chunk_size, derivatives=derivatives
+    )
     limits.record(stage, solver.num_solves)
     if solver.check is not None and not solver.check.ok:
         failure = solver.check.failures[0]
@@ -91,7 +98,7 @@ def check_oracle_and_models(
 
     models, notes = dict(setup.models), {}
     for name, model in setup.models.items() if derivatives else ():
-        examined = examine_model(model, solver.oracle, *where, **options)
+        examined = examine_model(model, solver.oracle, *where, key=key, chunk_size=setup.chunk_size)
         limits.record(stage, examined.num_solves)
         models[name] = examined.model
         if examined.uses_differences:

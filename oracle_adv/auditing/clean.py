@@ -74,7 +74,7 @@ def measure_clean(setup: Setup, limits: Limits, options: OutputOptions) -> Clean
 
 def solve(setup: Setup, limits: Limits, xs: PyTree, stage: str) -> Labelled:
     """Solves a batch, and counts that against the limits."""
-    pairs = label(setup.oracle, xs, chunk_size=setup.chunk_size, devices=setup.devices)
+    pairs = label(setup.oracle, xs, chunk_size=setup.solver_chunk_size, devices=setup.devices)
     limits.record(stage, len(pairs.status))
     return jax.device_get(pairs)
 
@@ -93,13 +93,15 @@ def _solve_clean(setup: Setup, limits: Limits) -> tuple[Indices, Labelled]:
         indices = order[done : done + count]
         if not len(indices):
             return
-        start = limits.seconds
+        start, calls = limits.seconds, limits.calls
         parts.append(solve(setup, limits, setup.inputs_at(indices), "the clean error"))
-        if timed:
-            limits.seconds_per_solve = _GRADIENT_COST * (limits.seconds - start) / len(indices)
+        if timed and limits.calls > calls:  # Outputs that were given show nothing of the speed.
+            cost = _GRADIENT_COST if setup.oracle.has_vjp else 1
+            solves = (limits.calls - calls) / limits.calls_for(1)
+            limits.seconds_per_solve = cost * (limits.seconds - start) / solves
 
     if limits.is_timed:
-        few = int(np.clip(limits.solves_left() / 20, 1, _TIMING_SAMPLES))
+        few = int(np.clip(limits.solves_left() / 20, 1, max(_TIMING_SAMPLES, setup.solver_workers)))
         solve_next(few, timed=False)
         solve_next(few, timed=True)
     fewest = 0 if parts else 1

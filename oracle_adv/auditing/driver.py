@@ -14,26 +14,27 @@ from ..core.arguments import check_count, check_positive
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import as_key
 from ..core.output_errors import Choices
-from ..core.progress import progress_bar
 from ..execution.devices import Devices
 from ..execution.stages import sharing_models
 from ..execution.tracing import trace_scope
 from ..metrics.scores import worst_of_each
+from ..oracles import tasks
 from ..oracles.protocol import AbstractOracle
 from ..training.history import Epoch, TrainResult
 from . import stages
 from .attacks import sweep_radii
 from .checks import Checked, check_oracle_and_models, check_stored_outputs
 from .clean import Clean, measure_clean
-from .limits import Limits
+from .limits import Limits, within_limits
 from .outcomes import Outcomes
-from .outputs import OutputOptions, masked_model, masked_oracle
+from .outputs import OutputOptions, masked_oracle
 from .record import make_record
 from .result import Audit
 from .search import Searched, search, with_flat_models_differenced
 from .setup import make_setup
 
 _FLAT_NOTE = "It had no gradient near some inputs, so the search took finite differences."
+_REFUSED = "Some solves were left out, since the limit on solves had been reached."
 
 
 @trace_scope()
@@ -88,19 +89,22 @@ def audit(
             default is `"spread"`, or `"relative"` for a scalar of one sign that spans decades.
         key: The random key of the attacks. The default is `jax.random.key(0)`.
         outputs: The stored targets of `xs`, if there are any. A few are solved again, and it is an
-            error if they are not the oracle's.
+            error if they are not the oracle's. If they match to rounding, a solver outside JAX
+            does not solve the others.
         suites: Shifted inputs on which to measure the error too, as `{suite: {set: batch}}`.
         samples: How many of the most promising inputs to attack in full. The default is 32.
         steps: The gradient evaluations of each full attack. The default is that of
             [`attack`][oracle_adv.attack].
         max_seconds: A limit on the time. By default there is none. Every audit needs one attack,
             whose compilation and first chunk can pass the limit.
-        max_solves: A limit on the solver calls of all stages together. By default there is none.
+        max_solves: A limit on the solver calls of all stages together. Each step of a `Rollout`
+            around a solver outside JAX is a call. By default there is no limit.
         reference: A more accurate solver with the oracle's shapes, to measure the oracle's own
             error at the worst cases. By default a built-in oracle refines itself, and for any
             other that stage is left out.
         output_mask: True for the entries of an output that count, such as the sea and not the
-            land. It is shaped like one output. By default all count.
+            land. It is shaped like one output. By default all count, apart from those that
+            the oracle's own `output_mask` leaves out.
         output_weights: How much each entry of an output counts, such as the area of its cell.
         output_scale: Divides each entry of an output first. With `measure="absolute"` it gives
             each output a tolerance of its own.
@@ -120,20 +124,22 @@ def audit(
     if max_error is not None:
         check_positive("max_error", max_error, or_zero=True)
     constraint = DataBall(xs) if constraint is None else as_constraint(constraint)
-    options = OutputOptions(measure, mask=output_mask, weights=output_weights, scale=output_scale)
+    options = OutputOptions(
+        measure,
+        mask=output_mask,
+        weights=output_weights,
+        scale=output_scale,
+        solver_mask=tasks.output_mask_of(oracle),
+    )
     key = jax.random.key(0) if key is None else as_key(key)
     models, histories = _models_and_histories(model)
     suites = suites or {}
     _check_suites(suites)
-    with progress_bar("Auditing", show=progress) as show_progress:
-        limits = Limits(
-            max_seconds=max_seconds,
-            max_solves=max_solves,
-            devices=devices,
-            show_progress=show_progress,
-        )
+    with within_limits(
+        oracle, max_seconds=max_seconds, max_solves=max_solves, devices=devices, progress=progress
+    ) as limits:
         setup = make_setup(
-            {name: masked_model(model, output_mask) for name, model in models.items()},
+            {name: options.excuse(model) for name, model in models.items()},
             masked_oracle(oracle, output_mask),
             xs,
             constraint,
@@ -177,7 +183,6 @@ def audit(
             metrics=stages.measure_locally(setup, limits, judge, attacked, input_scale),
             shifted=stages.measure_shifted(setup, limits, judge, suites),
         )
-        show_progress(1, "")
 
     return Audit(
         models={name: outcomes.of_model(name, histories.get(name)) for name in models},
@@ -188,7 +193,7 @@ def audit(
         attacked=attacked,
         measure=judge.measure,
         max_error=None if max_error is None else float(max_error),
-        gaps=outcomes.gaps,
+        gaps=(*outcomes.gaps, *([_REFUSED] if limits.account.ledger.num_refused else [])),
         oracle_check=checked.oracle_check,
         dataset_check=dataset_check,
         solver_noise=checked.noise,
@@ -196,7 +201,8 @@ def audit(
         input_scale=input_scale,
         record=record,
         skipped=tuple(limits.skipped),
-        num_solves=limits.solves,
+        solved=limits.account.solved(),
+        num_solves=limits.calls,
         seconds=limits.seconds,
     )
 
@@ -210,7 +216,8 @@ def _search(
     """
     searched = search(checked.setup, limits, clean, **options)
     differenced = with_flat_models_differenced(checked.setup, searched) if check else None
-    if differenced is None or searched.gaps or limits.solves_left() < limits.solves:
+    has_room = limits.solves_left() * limits.calls_for(1) >= limits.calls
+    if differenced is None or searched.gaps or not has_room:
         return checked, searched
     models = checked.setup.models
     notes = {name: _FLAT_NOTE for name in models if differenced.models[name] is not models[name]}

@@ -14,6 +14,7 @@ from ..core.arguments import check_positive
 from ..core.errors import Argument, ArgumentError
 from ..core.frameworks import check_model, inference
 from ..core.output_errors import Choices, Measure, check_measure, fit_measure, per_entry
+from ..oracles import tasks
 from ..oracles.function import FunctionOracle
 from ..oracles.protocol import AbstractOracle
 
@@ -27,12 +28,14 @@ class OutputOptions:
         mask: True for the entries that count.
         weights: How much each entry counts.
         scale: Divides each entry first.
+        solver_mask: The oracle's own mask, which holds as well.
     """
 
     measure: Choices
     mask: PyTree
     weights: PyTree
     scale: PyTree
+    solver_mask: PyTree = None
 
     def __post_init__(self):
         check_measure(self.measure)
@@ -51,23 +54,31 @@ class OutputOptions:
         """
         like = trees.take(targets, 0)
         scale = None if self.scale is None else per_entry(self.scale, like, "output_scale")
-        if self.mask is None and self.weights is None:
-            return fit_measure(
-                targets, self.measure, output_scale=scale, grid_axes=grid_axes
-            ), scale
-
-        weights = jax.tree.map(
-            np.multiply,
-            per_entry(1 if self.mask is None else self.mask, like, "output_mask"),
-            per_entry(1 if self.weights is None else self.weights, like, "output_weights"),
-        )
+        factors = [
+            per_entry(setting, like, name)
+            for name, setting in (
+                ("output_mask", self.mask),
+                ("output_mask", self.solver_mask),
+                ("output_weights", self.weights),
+            )
+            if setting is not None
+        ]
+        weights = None
+        if factors:
+            weights = jax.tree.map(lambda *leaves: np.prod(leaves, axis=0, dtype=float), *factors)
         measure = fit_measure(
             targets, self.measure, weights=weights, output_scale=scale, grid_axes=grid_axes
         )
+        if weights is None:
+            return measure, scale
         weighted_scale = jax.tree.map(_scale_for_weights, weights)
         if scale is not None:
             weighted_scale = jax.tree.map(np.multiply, weighted_scale, scale)
         return measure, weighted_scale
+
+    def excuse(self, model: Callable) -> Callable:
+        """The model, excused for whatever it returns outside the masks."""
+        return _masked_model(_masked_model(model, self.solver_mask), self.mask)
 
 
 def _scale_for_weights(weights: np.ndarray) -> np.ndarray:
@@ -94,8 +105,7 @@ class _Filled(eqx.Module):
         return (output, result[1]) if self.has_status else output
 
 
-def masked_model(model: Callable, mask: PyTree) -> Callable:
-    """The model, excused for whatever it returns outside the mask."""
+def _masked_model(model: Callable, mask: PyTree) -> Callable:
     if isinstance(model, AbstractOracle):
         return masked_oracle(model, mask)
     check_model(model)
@@ -104,8 +114,10 @@ def masked_model(model: Callable, mask: PyTree) -> Callable:
 
 def masked_oracle(oracle: AbstractOracle, mask: PyTree) -> AbstractOracle:
     """The oracle, excused for returning NaN outside the mask, as an ocean model does on land."""
-    if mask is None or not isinstance(oracle, FunctionOracle):
+    if mask is None or tasks.output_mask_of(oracle) is not None:
         return oracle
+    if not isinstance(oracle, FunctionOracle):
+        return tasks.with_output_mask(oracle, mask)
 
     def filled(function: Callable | None) -> Callable | None:
         return function and _Filled(function, trees.parameters(mask), oracle.has_status)

@@ -17,6 +17,7 @@ from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.output_errors import Measure
 from ..core.outputs import split_into_parts
+from ..data.dataset import Dataset
 from ..oracles import tasks
 from ..oracles.protocol import AbstractOracle
 from ..report.figures import Subject, summarise
@@ -32,7 +33,7 @@ from .verdict import Outcome, Verdict, combine, judge_model
 # In version 1, the errors in `audit.json` were relative 2-norms of all outputs together. In version
 # 2 they are in the audit's measure, and those norms stand under `relative_l2`.
 FORMAT_VERSION = 2
-FILES = ("report.html", "worst.npz", "audit.json")
+FILES = ("report.html", "worst.npz", "solved.npz", "audit.json")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -56,7 +57,9 @@ class Audit:
         input_scale: The change of each entry of an input that the local metrics count as 1.
         record: The constraint's settings, the key, the versions, and digests of the models.
         skipped: What a limit left out, in words.
-        num_solves: The solver calls of all stages.
+        solved: Every pair that a solver outside JAX was paid for, without the given `outputs`. In
+            a `Rollout` each pair is one step. It is `None` for a solver in JAX.
+        num_solves: The solver calls of all stages, with those that a `store` answered.
         seconds: The time of all stages.
     """
 
@@ -76,6 +79,7 @@ class Audit:
     input_scale: PyTree[np.ndarray]
     record: dict[str, Any]
     skipped: tuple[str, ...]
+    solved: Dataset | None
     num_solves: int
     seconds: float
 
@@ -162,7 +166,7 @@ class Audit:
         }
 
     def save(self, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Writes `report.html`, `audit.json` and `worst.npz`.
+        """Writes `report.html`, `audit.json`, `worst.npz`, and any paid pairs as `solved.npz`.
 
         Args:
             folder: Where to write them. It is made if needed.
@@ -175,6 +179,9 @@ class Audit:
         """Writes the files of `save` into a folder that the caller has claimed."""
         write_atomically(folder / "report.html", self._page(standalone=True).encode())
         write_arrays(folder / "worst.npz", **self._worst_cases())
+        if self.solved is not None:
+            pairs = {"inputs": self.solved.inputs, "outputs": self.solved.outputs}
+            write_arrays(folder / "solved.npz", **pairs)
         write_json(folder / "audit.json", self.figures)
 
     def _page(self, *, standalone: bool) -> str:

@@ -77,7 +77,7 @@ def search(
     }
     costs = _costs(setup, searches, random_changes=len(design.kinds))
     plan = _plan(limits, costs, len(setup.models), num_inputs=num_inputs, samples=samples)
-    limits.planned_solves = min(limits.solves + plan.solves + other_solves, limits.max_solves)
+    limits.expect(plan.solves + other_solves)
 
     screenings = screen(
         setup,
@@ -139,7 +139,7 @@ def _costs(setup: Setup, searches: Mapping[str, Searches], *, random_changes: in
 
 def _plan(limits: Limits, costs: Costs, num_models: int, *, num_inputs: int, samples: int) -> Plan:
     """Every audit needs one attack. That may pass the limit on time, but not the one on solves."""
-    needed = limits.solves + min(costs.attack, costs.shortest_attack)
+    needed = limits.calls + limits.calls_for(min(costs.attack, costs.shortest_attack))
     if needed > limits.max_solves:
         raise ArgumentError(
             Argument("max_solves", limits.max_solves), f" is too few: it takes {needed}."

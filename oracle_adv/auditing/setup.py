@@ -16,6 +16,7 @@ from ..core.keys import sample_keys
 from ..execution.chunks import default_chunk_size
 from ..execution.cores import count_workers
 from ..execution.devices import Devices, as_mesh, count
+from ..execution.switches import host_switches
 from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 
@@ -60,6 +61,16 @@ class Setup:
         constraint = self.constraint_at(0)
         ranged = jax.eval_shape(lambda x: constraint.around(x).ranged(x), self.inputs_at(0))
         return ranged is not None
+
+    @property
+    def solver_workers(self) -> int:
+        """How many inputs a solver outside JAX works on at once. It is 1 for any other."""
+        return max((switch.workers for switch in host_switches(self.oracle)), default=1)
+
+    @property
+    def solver_chunk_size(self) -> int | None:
+        """The chunk size for plain solves. Several workers get each batch whole, to stay busy."""
+        return None if has_several_workers(self.oracle) else self.chunk_size
 
     def inputs_at(self, indices: Indices | int) -> PyTree[np.ndarray]:
         """Some of the clean inputs."""
@@ -120,7 +131,14 @@ def make_setup(
     )
 
 
+def has_several_workers(code: PyTree) -> bool:
+    """Whether an oracle or a model runs outside JAX, on workers that small chunks leave idle."""
+    return any(switch.takes_all for switch in host_switches(code))
+
+
 def _choose_chunk_size(operators: list[ErrorOperator], xs: PyTree[np.ndarray], samples: int) -> int:
     """A chunk that suits the attacks, which are most of the work."""
+    if has_several_workers(operators):
+        return min(default_chunk_size(xs, operators), batch_size(xs, "xs"))
     chunk_size = min(default_chunk_size(xs, operators), samples, batch_size(xs, "xs"))
     return min(chunk_size, _MAX_CPU_CHUNK) if jax.default_backend() == "cpu" else chunk_size

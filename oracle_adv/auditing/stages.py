@@ -19,12 +19,13 @@ from ..metrics.local import JacobianError, jacobian_error
 from ..metrics.operator_norm import OperatorNorm, spectral_norm
 from ..metrics.scores import Cases, Judge, Scores
 from ..metrics.svd import Lanczos
+from ..oracles import tasks
 from ..oracles.labels import label
 from ..oracles.protocol import AbstractOracle
 from ..report.figures import LISTED_CASES
 from .clean import solve
 from .limits import Limits
-from .setup import Indices, Setup
+from .setup import Indices, Setup, has_several_workers
 
 T = TypeVar("T", JacobianError, OperatorNorm)
 Suites = Mapping[str, Mapping[str, PyTree]]
@@ -55,13 +56,16 @@ def verify_worst_cases(
     """Solves each model's worst attacked inputs again. It is empty if that does not fit."""
     stage = "the check of the worst cases"
     worst = {name: cases.scores.worst_first()[:NUM_VERIFIED] for name, cases in attacked.items()}
-    if not limits.start_stage(stage, sum(map(len, worst.values())), compiles=False):
+    calls_per_case = tasks.calls_per_solve(reference)
+    calls = calls_per_case * sum(map(len, worst.values()))
+    if not limits.start_stage(stage, calls / limits.calls_for(1), compiles=False):
         return {}
+    chunk_size = None if has_several_workers(reference) else 1
     verified = {}
     for name, rows in worst.items():
         cases = trees.take(attacked[name], rows)
-        truth = jax.device_get(label(reference, cases.inputs, chunk_size=1))
-        limits.record(stage, len(rows))
+        truth = jax.device_get(label(reference, cases.inputs, chunk_size=chunk_size))
+        limits.record_reference(calls_per_case * len(rows))
         solver = judge.compare(cases.sample, cases.inputs, truth, cases.labels)
         both = trees.replace(truth, status=np.where(truth.ok, cases.status, truth.status))
         model = judge.compare(cases.sample, cases.inputs, both, cases.predictions)

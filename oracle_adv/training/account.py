@@ -65,17 +65,18 @@ class Account:
         if not self.counts_calls:
             yield charge
             return
-        used, refused = self._used, ledger.num_refused
+        used, refused = self.used, ledger.num_refused
         ledger.max_solves = None if limit is None else (ledger.num_calls or 0) + limit
         try:
             yield charge
         finally:
             ledger.max_solves = None
-        charge.calls = self._used - used
+        charge.calls = self.used - used
         charge.is_cut_short = ledger.num_refused > refused
 
     @property
-    def _used(self) -> int:
+    def used(self) -> int:
+        """The calls so far, with those that a store answered."""
         return (self.ledger.num_calls or 0) + self.ledger.num_recalled
 
     def remember(self, xs: PyTree[np.ndarray], outputs: PyTree) -> None:
@@ -87,10 +88,10 @@ class Account:
         if self.oracle is None or self.ledger.num_calls is None:
             return
         outputs = jax.device_get(outputs)
-        if self.oracle.has_vjp or self._reproduces(xs, outputs, self.oracle.noise):
+        if self.oracle.has_vjp or self.reproduces(xs, outputs, self.oracle.noise):
             self.ledger.remember(xs, outputs)
 
-    def _reproduces(self, xs: PyTree[np.ndarray], outputs: PyTree, noise: float) -> bool:
+    def reproduces(self, xs: PyTree[np.ndarray], outputs: PyTree, noise: float) -> bool:
         """Whether the outputs equal the solves that were made, up to rounding and noise."""
         tolerance = max(10 * float(np.finfo(trees.dtype_of(xs)).eps), 3 * noise)
         for row in range(batch_size(xs, "xs")):

@@ -143,9 +143,32 @@ def test_it_keeps_within_its_solves_and_counts_them_all(limit, vjp):
     calls = []
     oracle = oa.ExternalOracle(lambda x: calls.append(1) or x, (lambda x, w: w) if vjp else None)
     report = audit(oracle=oracle, max_solves=limit)
-    assert len(calls) <= report.num_solves <= (limit or np.inf)
+    assert len(calls) == report.num_solves <= (limit or np.inf)
     assert bool(report.skipped) == bool(limit)
     assert report.worst_error > 0.045
+
+
+def test_paid_solves_are_made_once_and_handed_back(tmp_path):
+    """The solver's own mask hides the first output, where the model is far off."""
+    seen, xs = [], np.float32(np.random.default_rng(0).uniform(1, 2, (12, 3)))
+    mask = np.array([False, True, True])
+    oracle = oa.ExternalOracle(lambda x: seen.append(x.tobytes()) or x, output_mask=mask, workers=4)
+    report = audit(oracle=oracle, xs=xs, outputs=xs, steps=2, samples=2, max_error=0.2, check=False)
+    assert report.verdict == "pass" and len(seen) == len(set(seen)) == report.num_solves
+    assert sum(x.tobytes() in seen for x in xs) == len(report.dataset_check.indices) == 8
+    report.save(tmp_path)
+    solved = oa.load_dataset(tmp_path / "solved.npz")
+    assert {x.tobytes() for x in solved.inputs} == set(seen)
+    assert np.array_equal(solved.outputs[:, mask], solved.inputs[:, mask])
+
+
+def test_the_limit_counts_each_step_of_a_rollout():
+    calls = []
+    step = oa.ExternalOracle(lambda x: calls.append(1) or 0.9 * x)
+    oracle = oa.Rollout(step, inputs=[0], target=3)
+    report = audit(lambda frames: frames[0], oracle, max_solves=300, check=False)
+    assert 100 < len(calls) == report.num_solves <= 300
+    assert not any("were left out" in gap for gap in report.gaps)
 
 
 def test_out_of_time_it_gives_one_short_attack_and_says_so():

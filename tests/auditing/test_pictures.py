@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import oracle_adv as oa
 from oracle_adv.core import trees
+from oracle_adv.report.plotting import Layout, new_figure, use_log_ticks
 
 SINE = oa.FunctionOracle(jnp.sin)
 
@@ -54,6 +57,19 @@ def test_labels_fit_their_margins_in_any_units(unit, key):
     narrow, wide = unit * np.array([[1, 1.001, 1.002], [1, 20, 100]])
     metrics = {"narrow": {"model": narrow}, "wide": {"model": wide}}
     assert labels_fit(oa.plot_metrics({"model": result}, metrics))
+
+
+def test_the_labels_of_a_logarithmic_axis_never_overlap():
+    layout = Layout(width=3.6, height=2.7, column_gap=1, left=1, top=0.3, bottom=0.6)
+    figure, ((axes,),) = new_figure(1, 1, layout)
+    renderer = FigureCanvasAgg(figure).get_renderer()
+    for low, factor in itertools.product([3e-9, 1e-3, 0.7], [1.2, 6, 90, 3e3, 1e14]):
+        limits = (low, low * factor)
+        axes.set(xscale="log", yscale="log", xlim=limits, ylim=limits)
+        for axis in (axes.xaxis, axes.yaxis):
+            use_log_ticks(axis)
+            boxes = [label.get_window_extent(renderer) for label in axis.get_ticklabels()]
+            assert len(boxes) >= 2 and not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
 
 
 def test_worst_cases_are_ranked_and_labelled_above_the_floor(key):

@@ -144,6 +144,17 @@ def test_by_default_the_data_says_what_may_change():
     assert "is a shift of the mean, which never varies" in " ".join(notes(report.figures))
 
 
+def test_noise_in_the_solver_does_not_blind_the_search():
+    rng = np.random.default_rng(0)
+    oracle = oa.ExternalOracle(lambda x: np.sin(x) * (1 + 1e-3 * rng.normal(size=x.shape)))
+    xs = np.float32(rng.uniform(-1, 1, (4, 16)))
+    report = oa.audit(lambda x: x - x**3 / 6, oracle, xs, oa.LpBall(1.0), steps=6)
+    assert 3e-4 < report.solver_noise < 3e-3
+    far = np.abs(xs).max() + 1  # All of the change goes into the largest entry.
+    expected = abs(far - far**3 / 6 - np.sin(far)) / 4 / np.sin(xs).std()
+    assert report.worst_error == pytest.approx(expected, rel=0.1)
+
+
 def test_an_undecided_check_of_the_adjoint_never_passes():
     """This solver fails everywhere but at the clean inputs, so nothing can test its adjoint."""
 
