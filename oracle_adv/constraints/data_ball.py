@@ -35,7 +35,8 @@ class DataBall(AbstractProduct):
 
     An array with only two values gets [`Flips`][oracle_adv.Flips] instead. A radius of 1 then
     flips a tenth of the entries in which two samples differ, at the edges of patches if there are
-    any. `describe()` says what was learned.
+    any. Any other entry whose values are whole numbers at most 32 apart is taken for a count or
+    a category, and stays fixed. `describe()` says what was learned.
 
     Args:
         xs: The inputs to learn from, with the batch on the leading axis: at least 8. With N samples

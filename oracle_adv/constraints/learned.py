@@ -1,12 +1,13 @@
 """What a `DataBall` learns from a batch of inputs."""
 
+import hashlib
 import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree, UInt8
 
 from ..core import trees
 from ..core.batches import batch_size
@@ -16,7 +17,7 @@ from .variation import FEWEST_SAMPLES, entry_statistics, principal_axes
 
 
 class Variation(NamedTuple):
-    """How the continuous arrays vary: the fields of an `Ellipsoid`, and each entry's bounds."""
+    """How the continuous arrays vary: the fields of an `Ellipsoid`, and facts on each entry."""
 
     axes: Float[np.ndarray, "rank size"]
     lengths: Float[np.ndarray, " rank"]
@@ -24,6 +25,8 @@ class Variation(NamedTuple):
     reach: Float[np.ndarray, " size"]
     lower: Float[np.ndarray, " size"]
     upper: Float[np.ndarray, " size"]
+    constant: Bool[np.ndarray, " size"]
+    stepped: Bool[np.ndarray, " size"]  # It looks like a count or a category, and is left fixed.
 
 
 class Learned(eqx.Module):
@@ -33,6 +36,8 @@ class Learned(eqx.Module):
         two_valued: The arrays that flip.
         continuous: All the other arrays.
         variation: How those vary, or `None` if they do not.
+        digest: Identifies what `variation` came from. Checkpoints compare this, since the rounding
+            and the signs of the axes differ between machines.
         num_samples: The size of the batch.
         structure: The pytree of a sample.
         shapes: The shapes of its arrays.
@@ -40,7 +45,8 @@ class Learned(eqx.Module):
 
     two_valued: dict[int, TwoValued]
     continuous: tuple[int, ...] = eqx.field(static=True)
-    variation: Variation | None
+    variation: Variation | None = eqx.field(metadata={"derived": True})
+    digest: UInt8[np.ndarray, " 32"]
     num_samples: np.ndarray  # An array, so that another number needs no new compilation.
     structure: Any = eqx.field(static=True)
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
@@ -86,17 +92,25 @@ def learn(
         )
     if variation is None and not two_valued:
         raise _cannot_learn(
-            f"The {num_samples} inputs differ by no more than rounding in the entries that may "
-            "change, so they do not show which changes are plausible."
+            f"In the entries that may change, the {num_samples} inputs differ by no more than "
+            "rounding, or hold only a few whole numbers. So they show no plausible small change."
         )
     return Learned(
         two_valued=two_valued,
         continuous=continuous,
         variation=variation,
+        digest=_digest(arrays, directions),
         num_samples=np.asarray(num_samples, np.int32),
         structure=structure,
         shapes=tuple(array.shape[1:] for array in arrays),
     )
+
+
+def _digest(arrays: list[np.ndarray], directions: int | None) -> UInt8[np.ndarray, " 32"]:
+    digest = hashlib.sha256(repr(directions).encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return np.frombuffer(digest.digest(), np.uint8)
 
 
 def _cannot_learn(reason: str) -> ArgumentError:
@@ -113,7 +127,7 @@ def _variation(
     # In the units of z every array has a total variance of 1, so a field cannot hide a scalar.
     reach = np.concatenate([np.full(mask.size, 1 / math.sqrt(mask.size)) for mask in masks])
     free = np.concatenate([mask.ravel() for mask in masks])
-    scale = np.where(free, statistics.deviation / reach, 0)
+    scale = np.where(free & ~statistics.stepped, statistics.deviation / reach, 0)
     axes, lengths = principal_axes(tables, statistics, scale, most=directions)
     if not len(lengths):
         return None
@@ -124,4 +138,6 @@ def _variation(
         reach=reach,
         lower=statistics.lower,
         upper=statistics.upper,
+        constant=statistics.deviation == 0,
+        stepped=free & statistics.stepped,
     )

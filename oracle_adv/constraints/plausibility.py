@@ -21,6 +21,7 @@ from .patterns import Energies, Pattern, Rows, squared_lengths
 from .variation import (
     ABOVE_ROUNDING,
     FEWEST_SAMPLES,
+    MOST_COLUMNS,
     MOST_SAMPLES,
     SHORTEST_AXIS,
     Columns,
@@ -35,7 +36,6 @@ _MOST = 0.5  # Of the patterns that hold this share of a change, the most specif
 # rare pattern, so that takes more than one which never varies.
 _NOTABLE_IF_ABSENT = 0.1
 _NOTABLE_IF_RARE = 0.3
-_MOST_COLUMNS = 64  # A longer vector is no row of a table.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,7 +214,7 @@ def _split_tables(channels: list[Channel], deviation: Columns) -> list[Channel]:
     for channel in channels:
         own = np.ravel(deviation[channel.entries])
         jumps = np.abs(np.diff(np.log10(own[own > 0])))
-        is_short = channel.entries.ndim == 1 and channel.entries.size <= _MOST_COLUMNS
+        is_short = channel.entries.ndim == 1 and channel.entries.size <= MOST_COLUMNS
         is_table = is_short and jumps.size > 0 and jumps.mean() > 0.3
         split += channel.split(axis=0) if is_table else [channel]
     return split

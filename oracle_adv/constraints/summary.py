@@ -8,7 +8,7 @@ from .channels import Channel, channels_of
 from .learned import Learned, Variation
 from .wording import amount, counted, listed, name_of, sentence
 
-_CONSERVED = 1e-5  # A mean that can move by less than this share of its entries' deviation.
+_CONSERVED = 1e-4  # A mean that can move by less than this share of its entries' deviation.
 _MOST_NAMES = 4
 
 
@@ -47,6 +47,10 @@ def _continuous_sentences(
     sentences = [sentence(start, clauses)]
     if conserved := _conserved(variation, channels):
         sentences.append(f"What never varies stays fixed, which includes {listed(conserved)}.")
+    if stepped := [channel for channel in channels if variation.stepped[channel.entries].any()]:
+        sentences.append(
+            f"Counts and categories stay fixed, in {_names(stepped)}: a `Box` can search those."
+        )
     num_free = np.count_nonzero(variation.scale)
     if rank == num_samples - 1 < num_free:
         sentences.append(
@@ -77,9 +81,9 @@ def _bound_clauses(variation: Variation, channels: list[Channel]) -> list[str]:
 def _conserved(variation: Variation, channels: list[Channel]) -> list[str]:
     """The simplest of the things that no allowed change affects."""
     moving = [channel for channel in channels if variation.scale[channel.entries].any()]
-    constant = [channel for channel in channels if not variation.scale[channel.entries].any()]
+    constant = [channel for channel in channels if variation.constant[channel.entries].all()]
     means = [channel for channel in moving if _keeps_mean(variation, channel)]
-    num_constant = sum(np.sum(variation.scale[channel.entries] == 0) for channel in moving)
+    num_constant = sum(np.sum(variation.constant[channel.entries]) for channel in moving)
     phrases = []
     if means:
         phrases.append(f"the mean of {_names(means)}")

@@ -15,7 +15,9 @@ FEWEST_SAMPLES = 8  # With fewer, an entry's range and deviation say too little.
 
 _BLOCK_ENTRIES = 2**22
 MOST_SAMPLES = 2048  # The axes come from at most this many, if an input has more entries too.
+MOST_COLUMNS = 64  # A longer vector is no row of a table.
 _TAIL_SHARE = 0.1
+_WIDEST_COUNT = 32  # Whole numbers that lie further apart are round values of a real quantity.
 # An axis that is shorter than this share of the longest counts as no variation. Along it, a point's
 # coordinate would be lost in the rounding of float32.
 SHORTEST_AXIS = 3e-5
@@ -34,6 +36,7 @@ class EntryStatistics(NamedTuple):
         rounding: The size of its rounding errors.
         lower: A bound somewhat below its smallest value.
         upper: A bound somewhat above its largest value.
+        stepped: Whether it varies among a few whole numbers, as a count or a category does.
     """
 
     mean: Columns
@@ -41,12 +44,24 @@ class EntryStatistics(NamedTuple):
     rounding: Columns
     lower: Columns
     upper: Columns
+    stepped: Bool[np.ndarray, " size"]
 
 
 def entry_statistics(tables: Sequence[Table]) -> EntryStatistics:
     """The statistics of a batch, which is given as matrices with a row for each sample."""
-    parts = [_statistics_of(block) for _, block in _blocks(tables)]
+    return _joined([_of_array(table) for table in tables])
+
+
+def _joined(parts: list[EntryStatistics]) -> EntryStatistics:
     return EntryStatistics(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _of_array(table: Table) -> EntryStatistics:
+    found = _joined([_statistics_of(block) for _, block in _blocks([table])])
+    # In a field that was stored as whole numbers, the entries that vary little are no categories.
+    if table.shape[1] > MOST_COLUMNS and np.any((found.deviation > 0) & ~found.stepped):
+        return found._replace(stepped=np.zeros_like(found.stepped))
+    return found
 
 
 def _statistics_of(block: Table) -> EntryStatistics:
@@ -55,6 +70,8 @@ def _statistics_of(block: Table) -> EntryStatistics:
     rounding = np.finfo(block.dtype).eps * np.sqrt(np.mean(values**2, axis=0))
     deviation = values.std(axis=0, ddof=1)
     varies = (smallest < largest) & (deviation > ABOVE_ROUNDING * rounding)
+
+    is_whole = np.all(values == np.round(values), axis=0)
 
     # A bound lies as far past the extreme as that lies past the outer tenth of the values. So a
     # thin tail gets a wide margin, and values that pile up at a physical limit get none.
@@ -67,6 +84,7 @@ def _statistics_of(block: Table) -> EntryStatistics:
         rounding=rounding,
         lower=np.where(smallest >= 0, np.maximum(lower, smallest / 2), lower),
         upper=np.where(largest <= 0, np.minimum(upper, largest / 2), upper),
+        stepped=varies & is_whole & (largest - smallest <= _WIDEST_COUNT),
     )
 
 

@@ -46,6 +46,8 @@ def _parts(path: str, value: Any, in_function_oracle: bool = False) -> Iterator[
         yield path, value
         inside = in_function_oracle or isinstance(value, FunctionOracle)
         for field in dataclasses.fields(value):
+            if field.metadata.get("derived", False):  # It follows from the other fields.
+                continue
             part = getattr(value, field.name, None)
             is_static = field.metadata.get("static", False)
             yield from _parts(f"{path}.{field.name}", part, inside and not is_static)

@@ -91,6 +91,16 @@ def test_what_never_varies_is_conserved_in_a_pytree(key, rng):
     )
 
 
+def test_a_count_in_a_table_is_never_made_a_fraction(rng):
+    table = np.float32(np.c_[rng.normal(size=40), rng.integers(2, 6, 40), rng.integers(0, 999, 40)])
+    ball = oa.DataBall(table)
+    unit = jax.jit(lambda x: oa.Region(ball, x, 1.0).unit)(table[0])
+    assert (unit != 0).tolist() == [True, False, True]
+    assert ball.describe().endswith(
+        "stay fixed, in entry 1 of the input: a `Box` can search those."
+    )
+
+
 def test_few_samples_of_a_large_field_need_no_covariance(rng):
     # Its covariance would take 550 GB.
     ball = oa.DataBall(rng.standard_normal((9, 512, 512), np.float32))

@@ -148,5 +148,5 @@ def test_training_solves_only_allowed_inputs_and_its_checkpoint_knows_the_data(k
     solved = stacked([x for x in seen if np.isfinite(x["design"]).all()])
     assert np.all(sizes_if_allowed(solved).max(axis=1) > 0.5)
     assert set(solved["design"][:, 2]) == {0, 1, 2}
-    with pytest.raises(ValueError, match=r"`constraint.parts..learned..*` was"):
+    with pytest.raises(ValueError, match=r"`constraint.parts..learned..*digest` was"):
         train(CONSTRAINT | {"learned": oa.DataBall(DATA[1:], 0.5)})
