@@ -137,3 +137,11 @@ def test_many_products_go_to_the_host_in_batches_of_bounded_size():
     assert result.value[0] == pytest.approx(np.cos(1), rel=1e-2)
     assert [len(batch) for batch in solver.batches[-2:]] == [2 * 18, 2 * 17]
     assert len(solver.seen) == result.num_solves[0]
+
+
+def test_the_probes_of_all_samples_reach_the_host_as_one_batch():
+    x, ball = on_bounds(4)
+    solver = Recorded(np.sin, 4)
+    result = oa.attack(model, solver.oracle, np.stack([x, x / 2, x / 3]), ball, key=KEY, steps=2)
+    assert result.ok.all()
+    assert [len(batch) for batch in solver.batches] == [3, 3 * 4, 3, 3 * 4, 3]
