@@ -58,6 +58,7 @@ XS = np.float32(np.random.default_rng(0).uniform(-1, 1, (12, 2)))
 GENERATE = "generate --inputs xs.npy --out out/pairs.npz"
 ATTACK = "--inputs xs.npy --model parts:model --radius 0.1 --out out"
 TRAIN = f"train {ATTACK} --max-solves 60"
+AUDIT = f"audit {ATTACK} --max-solves 60 --steps 2 --attacked 2 --skip-check"
 
 
 @pytest.fixture(autouse=True)
@@ -112,8 +113,9 @@ def names_in(folder):
     [
         (GENERATE, "pairs.npz", ["kill at 1", "stuck at 6", "kill at saving"]),
         (TRAIN, "training_solves.npz", ["kill at 5", "ctrl-c at 30", "kill at saving"]),
+        (AUDIT, "solved.npz", ["kill at 5", "ctrl-c at 12", "kill at 12"]),
     ],
-    ids=["generate", "train"],
+    ids=["generate", "train", "audit"],
 )
 def test_a_command_that_is_stopped_repeats_only_the_solve_in_flight(line, pairs_file, moments):
     line += " --oracle parts:versioned"
@@ -173,6 +175,14 @@ def test_training_starts_afresh_once_the_solver_has_changed():
     in_this_process(line)
     solved = oa.load_dataset("out/training_solves.npz")
     assert np.array_equal(solved.outputs, np.sin(solved.inputs) * np.float32(1.0001))
+
+
+def test_an_audit_without_a_folder_keeps_its_solves_in_the_cache():
+    line = AUDIT.replace("--out out", "--oracle parts:versioned")
+    interrupt(line, at=6)
+    in_this_process(line)
+    assert len(calls()) == len(set(calls())) + 1
+    assert not names_in("cache/solves")
 
 
 def test_a_users_own_store_is_used_and_stays():

@@ -17,6 +17,7 @@ from .imports import import_object, is_import, model_from, oracle_from
 from .messages import IGNORE_OUTPUTS, Switch, spelled_as
 from .options import Data, Solver, check_count_option, devices_from, keys_from
 from .results import claim_out
+from .solves import Keeping
 
 GATE_FAILED = 3
 
@@ -26,6 +27,7 @@ def audit(
     solver: Solver,
     data: Data,
     budget: Budget,
+    keeping: Keeping,
     out: Path | None = None,
     names: list[str] | None = None,
     like: str | None = None,
@@ -45,13 +47,14 @@ def audit(
     devices: int | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Find where one or more models and the oracle disagree, and report it.
+    """Find where one or more models and the oracle disagree, and report it. It can resume.
 
     Args:
         model: Saved files, or module:name for JAX callables or PyTorch modules.
         solver: The oracle.
         data: The inputs.
         budget: How far an input may move. A benchmark has its own budget.
+        keeping: What happens to the solves of an ExternalOracle.
         out: A folder for report.html, audit.json and worst.npz.
         names: What to call the models.
         like: module:name of a model with the same structure, for files of your own classes.
@@ -78,6 +81,7 @@ def audit(
     check_count_option("--attacked", attacked)
     specs = _name_models(model, names)
     oracle = solver.build()
+    reference_oracle = None if reference is None else oracle_from(reference)
     models = {name: model_from(spec, like, add_channel) for name, spec in specs.items()}
     dataset = data.load(solver, keys.test, split="test")
     constraint = budget.build(solver, dataset.inputs, box=data.box)
@@ -103,7 +107,13 @@ def audit(
         add_channel=Switch("--add-channel", True),
     )
     claim = contextlib.nullcontext() if out is None else claim_out(out, result.FILES, overwrite)
-    with claim as files, spelling:
+    keeping_solves = keeping.until_finished(
+        [oracle, reference_oracle],
+        None if out is None else out / ".audit-solves",
+        overwrite=overwrite,
+        is_essential=False,  # The figures are worth having even if the disk is full.
+    )
+    with claim as files, keeping_solves as kept, spelling:
         report = auditing.audit(
             models,
             oracle,
@@ -120,7 +130,7 @@ def audit(
             steps=steps,
             max_seconds=max_seconds,
             max_solves=max_solves,
-            reference=None if reference is None else oracle_from(reference),
+            reference=reference_oracle,
             check=not skip_check,
             devices=chosen_devices,
         )
@@ -130,6 +140,8 @@ def audit(
                     report.write_files(staged)
         finally:
             Console().print(report)
+        if files is not None:
+            kept.saved = report.solved
     if out is not None:
         print(f"See {out / 'report.html'}")
     if max_error is not None and report.verdict != "pass":
