@@ -1,19 +1,20 @@
 """How much of the ideal speed-up an audit gets from 32 workers, with a solver that sleeps 0.2 s.
 
-    python benchmarks/workers.py [threads | executor | processes]
+    python benchmarks/workers.py [--kind threads | executor | processes] [--max-solves N]
 
-The speed-up is the time that the solves would take in turn, over the time of the whole audit. Each
-audit is run twice. The first run includes compiling, and starting the workers.
+The speed-up is the time that the solves would take in turn, over the time of the whole audit, which
+includes compiling and starting the workers. Without a limit the audit takes about six minutes.
 """
 
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
+import tyro
 from timing import print_header, print_row
 
 import oracle_adv as oa
@@ -34,8 +35,11 @@ def linear_model(u):
     return (jnp.roll(u, 1) + 2 * u + jnp.roll(u, -1)) / 4
 
 
-def measure(title, xs, **options):
-    with tempfile.TemporaryDirectory() as folder:
+def main(
+    kind: Literal["threads", "executor", "processes"] = "threads", max_solves: int | None = None
+):
+    xs = np.random.default_rng(0).normal(size=(NUM_INPUTS, NUM_POINTS)).astype(np.float32)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(WORKERS) as executor:
         log = Path(folder) / "calls"
 
         def counted(u):
@@ -43,26 +47,19 @@ def measure(title, xs, **options):
                 file.write(".")
             return diffuse(u)
 
-        oracle = oa.ExternalOracle(counted, **options)
-        for run in ("first", "second"):
-            log.write_text("")
-            start = time.perf_counter()
-            oa.audit(linear_model, oracle, xs, oa.LpBall(1.0), progress=False)
-            seconds = time.perf_counter() - start
-            solves = len(log.read_text())
-            speed_up = solves * SECONDS_PER_SOLVE / seconds
-            cells = (f"{seconds:.1f}", f"{speed_up:.1f}", f"{speed_up / WORKERS:.0%}")
-            print_row(title, run, solves, *cells)
+        if kind == "executor":
+            oracle = oa.ExternalOracle(counted, executor=executor)
+        else:
+            oracle = oa.ExternalOracle(counted, workers=WORKERS, processes=kind == "processes")
+        start = time.perf_counter()
+        oa.audit(linear_model, oracle, xs, oa.LpBall(1.0), max_solves=max_solves)
+        seconds = time.perf_counter() - start
+        solves = len(log.read_text())
+
+    speed_up = solves * SECONDS_PER_SOLVE / seconds
+    print_header("Workers", "Solves", "Seconds", "Speed-up", "Share of the ideal")
+    print_row(kind, solves, f"{seconds:.0f}", f"{speed_up:.1f}", f"{speed_up / WORKERS:.0%}")
 
 
 if __name__ == "__main__":
-    xs = np.random.default_rng(0).normal(size=(NUM_INPUTS, NUM_POINTS)).astype(np.float32)
-    print_header("Workers", "Run", "Solves", "Seconds", "Speed-up", "Share of the ideal")
-    with ThreadPoolExecutor(WORKERS) as executor:
-        kinds = {
-            "threads": {"workers": WORKERS},
-            "executor": {"executor": executor},
-            "processes": {"workers": WORKERS, "processes": True},
-        }
-        for kind in sys.argv[1:] or kinds:
-            measure(kind, xs, **kinds[kind])
+    tyro.cli(main)
