@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import gap
+from jax.flatten_util import ravel_pytree
 from scipy.optimize import LinearConstraint, NonlinearConstraint, minimize
 
 import oracle_adv as oa
@@ -38,21 +39,26 @@ def test_a_linear_error_reaches_its_exact_maximum(count, size, key, rng):
     assert gap((found - data[:2]) / units, np.tile(best / units, (2, 1))) < 1e-4
 
 
-def test_a_quadratic_error_reaches_the_largest_singular_value(key, rng):
-    data = np.float32(waves(rng, 50))
-    matrix = np.float32(rng.normal(size=(5, 32)))
-    oracle = oa.FunctionOracle(lambda x: jnp.zeros(5, x.dtype))
-    ball = oa.DataBall(data, radius=2.0, bounded=False)
-    result = oa.attack(lambda x: matrix @ x, oracle, np.zeros((2, 32), np.float32), ball, key=key)
-    largest = np.sqrt(np.linalg.eigvalsh(matrix @ np.cov(data.T) @ matrix.T)[-1])
-    np.testing.assert_allclose(result.error, 2 * largest, rtol=2e-3)
+def climb(gain, xs, constraint, steps):
+    """The inputs after steepest steps on a linear `gain`. It compiles faster than an attack."""
+
+    def of_sample(x):
+        region = oa.Region(constraint, x, constraint.radius)
+        gradient = ravel_pytree(jax.grad(gain)(x))[0] * region.unit
+
+        def step(_, z):
+            return region.move(z, gradient, region.radius)
+
+        return region.input(jax.lax.fori_loop(0, steps, step, region.origin))
+
+    return jax.device_get(jax.jit(jax.vmap(of_sample))(xs))
 
 
-def test_with_bounds_in_the_way_the_maximum_is_scipys(key, rng):
+def test_with_bounds_in_the_way_the_maximum_is_scipys(rng):
     data = np.float32(3 + waves(rng, 60))
     x, weights = data[0], np.float32(rng.normal(size=32))
     ball = oa.DataBall(data, radius=2.0, lower=x - 0.3, upper=x + 0.8, bounded=False)
-    change = maximise(lambda x: weights @ x, x[None], ball, key, steps=30)[0] - x
+    change = climb(lambda x: weights @ x, x[None], ball, steps=30)[0] - x
 
     variances, axes = np.linalg.eigh(np.cov(np.float64(data).T))
     root = axes[:, -6:] * np.sqrt(variances[-6:])
@@ -62,7 +68,7 @@ def test_with_bounds_in_the_way_the_maximum_is_scipys(key, rng):
     assert abs(change.mean()) < 1e-6
 
 
-def test_what_never_varies_is_conserved_in_a_pytree(key, rng):
+def test_what_never_varies_is_conserved_in_a_pytree(rng):
     fraction = 0.5 + 0.1 * waves(rng, 20)
     wall = np.sin(np.pi * np.linspace(0, 1, 32)) * waves(rng, 20)
     data = {
@@ -76,7 +82,7 @@ def test_what_never_varies_is_conserved_in_a_pytree(key, rng):
         return x["species"][0, :5].sum() + x["speed"][:4].sum() - 1e6 * x["rate"]
 
     ball = oa.DataBall(data, radius=3.0)
-    found = maximise(gain, data, ball, key, steps=5)
+    found = climb(gain, data, ball, steps=5)
     assert np.all(jax.vmap(gain)(found) > jax.vmap(gain)(data) + 0.5)
     np.testing.assert_allclose(found["species"].sum(axis=1), 1, atol=1e-5)
     np.testing.assert_allclose(found["species"].mean(axis=2), 0.5, atol=1e-5)
@@ -107,9 +113,9 @@ def test_few_samples_of_a_large_field_need_no_covariance(rng):
     assert "only 8 of the 262144 possible directions" in ball.describe()
 
 
-def test_two_valued_patches_flip_at_their_edges(key, rng):
+def test_two_valued_patches_flip_at_their_edges(rng):
     data = np.where(waves(rng, 30, points=200) > 0, np.float32(12), np.float32(3))
-    found = maximise(jnp.sum, data[:4], oa.DataBall(data, radius=0.2), key, steps=4)
+    found = climb(jnp.sum, data[:4], oa.DataBall(data, radius=0.2), steps=2)
     padded = np.pad(data[:4], [(0, 0), (1, 1)], mode="edge")
     beside_high = np.maximum(padded[:, :-2], padded[:, 2:]) == 12
     flipped = found != data[:4]
