@@ -51,7 +51,7 @@ class ExternalOracle(AbstractExternalOracle):
             first batch is solved ahead of the others to find the shape. That solve is not repeated.
         output_mask: Booleans shaped like one output, which are True where an entry counts. Where
             it is False the solver may return NaN or a masked entry, which becomes 0, and
-            attacks leave the entry out. By default such an entry fails its sample.
+            attacks and the default loss leave it out. By default such an entry fails its sample.
         dtype: What your functions are given, such as `np.float64`; by default the input's own.
             Integer and boolean arrays keep theirs. Results return to the input's dtype.
         batched: Whether your functions take and return a leading batch axis, of any length.

@@ -10,10 +10,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from ..core import trees
 from ..core.norms import nonzero, norm
-from ..core.output_errors import Against, Measure, fit_measure
+from ..core.output_errors import Against, Measure, fit_measure, per_entry
+from ..core.outputs import Part
 from ..execution.tracing import call_compiled
+from ..oracles import tasks
 from ..oracles.error_operator import residual
 from ..oracles.labels import Labelled
+from ..oracles.protocol import AbstractOracle
 from .updates import Predict
 
 PerOutput = Float[Array, " outputs"]
@@ -57,18 +60,29 @@ class Learner(NamedTuple):
     weights: PyTree
 
 
-def loss_for_run(clean: Labelled, learner: Learner, *, grid_axes: int) -> SpreadLoss:
+def loss_for_run(
+    clean: Labelled, learner: Learner, oracle: AbstractOracle | None = None
+) -> SpreadLoss:
     """The loss with the outputs and the spreads that these concrete pairs show."""
     targets = trees.take(clean.labels, clean.ok) if clean.ok.any() else _blank(clean.labels)
-    measure = fit_measure(targets, grid_axes=grid_axes)
+    measure = _measure_for(targets, oracle)
     loss = call_compiled(_fitted, measure, clean, learner if measure.count > 1 else None)
     return jax.device_get(loss)
 
 
-def loss_for_step(pairs: Labelled, learner: Learner, *, grid_axes: int) -> SpreadLoss:
+def loss_for_step(
+    pairs: Labelled, learner: Learner, oracle: AbstractOracle | None = None
+) -> SpreadLoss:
     """The loss with the spreads of one batch, which may be traced. Shapes tell its outputs."""
-    measure = fit_measure(_blank(pairs.labels), grid_axes=grid_axes)
+    measure = _measure_for(_blank(pairs.labels), oracle)
     return call_compiled(_fitted_to_batch, measure, pairs, learner if measure.count > 1 else None)
+
+
+def _measure_for(targets: PyTree[np.ndarray], oracle: AbstractOracle | None) -> Measure:
+    """The measure of these targets, without the entries that the oracle's mask leaves out."""
+    mask = None if oracle is None else tasks.output_mask_of(oracle)
+    weights = None if mask is None else per_entry(mask, trees.take(targets, 0), "output_mask")
+    return fit_measure(targets, weights=weights, grid_axes=tasks.grid_axes(oracle))
 
 
 def _blank(batch: PyTree[Array]) -> PyTree[np.ndarray]:
@@ -80,14 +94,17 @@ def _sizes(measure: Measure, target: PyTree[Array]) -> PerOutput:
 
 
 def _fitted_to_batch(measure: Measure, pairs: Labelled, learner: Learner | None) -> SpreadLoss:
-    def spread(values: Float[Array, "batch *shape"]) -> Float[Array, ""]:
+    def spread(part: Part) -> Float[Array, ""]:
+        values = part.of(targets)
+        if measure.counted is not None:
+            values = jnp.where(part.of(measure.counted)[None], values, jnp.nan)
         rows = jnp.where(pairs.ok[:, None], values.reshape(len(values), -1), jnp.nan)
         peak = jnp.nanmax(jnp.abs(rows))
         share = jnp.nanstd(rows / nonzero(peak))  # Squares of the values themselves may underflow.
         return peak * jnp.where(share > _LEAST_SPREAD * jnp.finfo(rows.dtype).eps, share, 1)
 
     targets = trees.cast(pairs.labels, trees.dtype_of(pairs.labels))
-    spreads = jnp.stack([spread(part.of(targets)) for part in measure.parts])
+    spreads = jnp.stack([spread(part) for part in measure.parts])
     measure = trees.replace(measure, divisors=jnp.where(spreads > 0, spreads, 1))
     return _fitted(measure, pairs, learner)
 

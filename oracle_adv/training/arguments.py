@@ -17,7 +17,6 @@ from ..fitting.losses import RelativeLoss
 from ..fitting.spread_loss import loss_for_run
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
-from ..oracles.tasks import grid_axes
 from .checkpoint import Checkpoint, DefaultLoss
 from .limits import Limits
 from .samples import target_floor
@@ -91,7 +90,7 @@ def with_default_loss(
     if checkpoint is not None and checkpoint.default_loss is DefaultLoss.RELATIVE:
         return trees.replace(trainer, loss=RelativeLoss(target_floor(clean)))
     learner = as_learner(trainer, model, clean)
-    loss = loss_for_run(clean, learner, grid_axes=grid_axes(trainer.oracle))
+    loss = loss_for_run(clean, learner, trainer.oracle)
     return trees.replace(trainer, loss=loss)
 
 

@@ -28,7 +28,6 @@ from ..fitting.updates import FitState, Predict, fit
 from ..oracles.error_operator import ErrorOperator, prepare_operator, residual
 from ..oracles.labels import Labelled, check_pairs
 from ..oracles.protocol import AbstractOracle
-from ..oracles.tasks import grid_axes
 from .sources import AbstractSource, Draw, Reuse
 
 _NOT_ADVERSARIAL = "An adversarial step needs the Trainer's `oracle` and `constraint`."
@@ -298,7 +297,7 @@ def _current_recipe(trainer: Trainer, weights: PyTree, frozen: Any, pairs: Label
     predict = _current_predict(weights, frozen, pairs)
     loss, schedule = trainer.loss, trainer.schedule
     if loss is None:
-        loss = loss_for_step(pairs, Learner(predict, weights), grid_axes=grid_axes(trainer.oracle))
+        loss = loss_for_step(pairs, Learner(predict, weights), trainer.oracle)
     elif has_user_code(loss):
         prediction = jax.eval_shape(lambda *args: predict(*args), weights, model_input)
         jax.eval_shape(residual, prediction, target)  # It refuses shapes that would broadcast.

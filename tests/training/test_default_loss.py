@@ -18,11 +18,11 @@ def pairs_of(targets):
     return oa.Labelled(targets, targets, np.zeros(len(targets), np.int32))
 
 
-def fitted(fit, pairs):
+def fitted(fit, pairs, oracle=None):
     """The loss for a model that scales each of its outputs by the targets' spread."""
     spreads = np.float32(np.nanstd(np.float64(pairs.labels), axis=0))
     learner = Learner(lambda weights, x: weights * spreads, np.zeros_like(spreads))
-    return fit(pairs, learner, grid_axes=0)
+    return fit(pairs, learner, oracle)
 
 
 def mean_loss(fit, predictions, targets):
@@ -66,6 +66,15 @@ def test_constant_outputs_zero_outputs_and_failed_pairs_leave_it_finite(fit):
     for shift in (0, 0.1):
         value, gradient = jax.value_and_grad(loss)(targets[1] + np.float32(shift), targets[1])
         assert 0.5 * shift <= value <= shift and np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("fit", [loss_for_run, loss_for_step])
+def test_entries_outside_the_oracles_mask_neither_count_nor_widen_the_spread(fit):
+    sea = np.arange(24) >= 6
+    targets = np.where(sea, FIELDS[:, 0] + 300, 0)
+    loss = fitted(fit, pairs_of(targets), oa.ExternalOracle(np.sin, output_mask=sea))
+    predictions = np.where(sea, targets + 0.5, 300)
+    assert np.allclose(jax.vmap(loss)(predictions, targets), 0.5 / targets[:, sea].std(), rtol=0.01)
 
 
 def test_a_scalar_that_spans_decades_has_a_relative_loss():
