@@ -154,7 +154,7 @@ def _worst_rows(
                     label=case.labels,
                     prediction=case.predictions,
                     caption=caption_for(
-                        str(name), sample, percent(before[row]), percent(after[row])
+                        str(name), int(sample), percent(before.item(row)), percent(after.item(row))
                     ),
                 )
             )

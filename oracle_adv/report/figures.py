@@ -50,7 +50,7 @@ def summarise(found: ModelAudit, subject: Subject) -> Figures:
     """The figures of one model."""
     scores, sweep = found.scores, found.measured_sweep
     # Inputs that were chosen for their errors are no random sample, so their mean has no interval.
-    is_chosen = len(subject.attacked) < np.count_nonzero(scores.clean.ok | scores.clean.overflows)
+    is_chosen = len(subject.attacked) < int(np.sum(scores.clean.ok | scores.clean.overflows))
     attack = found.attack
     attacked_l2 = found.relative(attack.error, attack.clean_target_norm)
     figures: Figures = {

@@ -97,9 +97,9 @@ def use_log_ticks(axis: Axis) -> None:
         use_linear_ticks(axis, max_intervals=3 if axis.axis_name == "x" else 6)  # pyright: ignore
         return
     powers = 10.0 ** np.arange(math.floor(math.log10(low)), math.log10(high))
-    ticks = [tick for tick in np.outer(powers, (1, 2, 5)).ravel() if low <= tick <= high]
+    ticks = [float(tick) for tick in np.outer(powers, (1, 2, 5)).flat if low <= tick <= high]
     if far_enough_apart(axis, ticks) != ticks and np.count_nonzero(powers >= low) > 1:
-        ticks = [power for power in powers if power >= low]
+        ticks = [float(power) for power in powers if power >= low]
     axis.set_major_locator(ticker.FixedLocator(far_enough_apart(axis, ticks)))
     if 10.0 ** _PLAIN_POWERS[0] < 2 * low and high < 10.0 ** _PLAIN_POWERS[1]:
         axis.set_major_formatter("{x:g}")
