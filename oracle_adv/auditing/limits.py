@@ -88,6 +88,10 @@ class Limits:
             self.seconds_per_solve = min(self.seconds_per_solve, seconds / solves)
         self._has_searched = True
 
+    def solves_within_count(self) -> float:
+        """The solves that `max_solves` leaves room for."""
+        return (self.max_solves - self.calls) / self.account.calls_per_solve
+
     def solves_left(self, *, compiles: bool = False) -> float:
         """The solves that both limits leave room for, after one compilation if `compiles`."""
         seconds_left = self.max_seconds - self.seconds
@@ -99,7 +103,7 @@ class Limits:
             solves_in_time = math.inf
         else:
             solves_in_time = seconds_left / self.seconds_per_solve
-        return min((self.max_solves - self.calls) / self.account.calls_per_solve, solves_in_time)
+        return min(self.solves_within_count(), solves_in_time)
 
     def start_stage(self, stage: str, solves: float, *, compiles: bool = True) -> bool:
         """Whether a stage of this many solves fits. If it does not, it is listed as skipped."""

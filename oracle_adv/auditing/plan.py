@@ -54,21 +54,36 @@ def make_plan(costs: Costs, *, available: float, num_inputs: int, samples: int) 
         samples: The most inputs to attack in full.
     """
     samples = min(samples, num_inputs)
-    fewest = min(FEWEST_ATTACKED, samples)
-    screened, attack = num_inputs, costs.attack
-    after_screening = available - num_inputs * costs.screening
-    if after_screening >= fewest * costs.attack:
-        attacked = int(np.clip(after_screening / (costs.attack + costs.later), fewest, samples))
+    if available >= solves_to_pass(costs, num_inputs=num_inputs, samples=samples):
+        plan = plan_attacks(costs, available - num_inputs * costs.screening, samples=samples)
+        screened = num_inputs
     else:
-        half = available / 2
-        attacked = int(np.clip(half / costs.shortest_attack, 1, fewest))
-        if half < costs.screening:  # Not one input can be screened, so the attacks get it all.
-            half = available
-        attack = int(np.clip(half / attacked, min(costs.shortest_attack, attack), attack))
-        screened = int(np.clip((available - attacked * attack) / costs.screening, 0, num_inputs))
+        can_screen = available / 2 >= costs.screening
+        share = available / 2 if can_screen else available
+        plan = plan_attacks(costs, share, samples=min(FEWEST_ATTACKED, samples))
+        rest = available - plan.attacked * (plan.attack_solves or costs.attack)
+        screened = int(np.clip(rest / costs.screening, 0, num_inputs))
+    return dataclasses.replace(
+        plan, screened=screened, solves=plan.solves + screened * costs.screening
+    )
+
+
+def plan_attacks(costs: Costs, available: float, *, samples: int) -> Plan:
+    """The plan once the screening is over. Sooner than attack very few, it shortens the attack."""
+    fewest, attack = min(FEWEST_ATTACKED, samples), costs.attack
+    if available >= fewest * attack:
+        attacked = int(np.clip(available / (attack + costs.later), fewest, samples))
+    else:
+        attacked = int(np.clip(available / costs.shortest_attack, 1, fewest))
+        attack = int(np.clip(available / attacked, min(costs.shortest_attack, attack), attack))
     return Plan(
-        screened=screened,
+        screened=0,
         attacked=attacked,
         attack_solves=attack if attack < costs.attack else None,
-        solves=screened * costs.screening + attacked * (attack + costs.later),
+        solves=attacked * (attack + costs.later),
     )
+
+
+def solves_to_pass(costs: Costs, *, num_inputs: int, samples: int) -> int:
+    """The most solves of the smallest search that can pass a model."""
+    return num_inputs * costs.screening + min(FEWEST_ATTACKED, samples, num_inputs) * costs.attack

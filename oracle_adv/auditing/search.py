@@ -15,7 +15,7 @@ from .attacks import SMALLER_BUDGETS, Screening, attack_in_full, most_promising,
 from .clean import Clean
 from .gradient_search import Searches, as_cases, count_solves, plan_searches
 from .limits import Limits
-from .plan import FEWEST_ATTACKED, Costs, Plan, make_plan
+from .plan import FEWEST_ATTACKED, Costs, Plan, make_plan, plan_attacks, solves_to_pass
 from .sampling import design_changes
 from .setup import Indices, Setup
 from .stages import NUM_VERIFIED, metric_solves
@@ -76,16 +76,26 @@ def search(
         for name, model in setup.models.items()
     }
     costs = _costs(setup, searches, random_changes=len(design.kinds))
-    plan = _plan(limits, costs, len(setup.models), num_inputs=num_inputs, samples=samples)
-    limits.expect(plan.solves + other_solves)
+    _check_one_attack_fits(limits, costs)
+    wanted, verified = min(samples, num_inputs), NUM_VERIFIED * len(setup.models)
+    to_pass = solves_to_pass(costs, num_inputs=setup.num_inputs, samples=samples) + verified
+    calls_to_pass = limits.calls + limits.calls_for(to_pass)
 
+    def plan_for(solves: float) -> Plan:
+        available = max(solves - verified, 0)
+        return make_plan(costs, available=available, num_inputs=num_inputs, samples=samples)
+
+    plan = plan_for(limits.solves_left())
+    limits.expect(plan.solves + other_solves)
+    # The speed is only a guess so far, so the clock ends the screening and not the plan.
+    most_screened = plan_for(limits.solves_within_count()).screened
     screenings = screen(
         setup,
         limits,
         judge,
         design,
         searches,
-        most_promising(clean.cases, clean.solved)[: plan.screened],
+        most_promising(clean.cases, clean.solved)[:most_screened],
         solves_per_input=costs.screening,
         reserve=min(plan.attacked, FEWEST_ATTACKED) * (plan.attack_solves or costs.attack),
     )
@@ -93,6 +103,8 @@ def search(
     for name, screening in screenings.items():
         worst[name] = worst_of_each(worst[name], screening.worst)
 
+    plan = plan_attacks(costs, max(limits.solves_left() - verified, 0), samples=wanted)
+    limits.expect(plan.solves + other_solves)
     if plan.attack_solves is not None:
         spare = plan.attack_solves - costs.shortest_attack
         for name, model in setup.models.items():
@@ -105,13 +117,14 @@ def search(
         worst[name] = worst_of_each(worst[name], as_cases(judge, attacked, result))
 
     screened = max((len(screening.status) for screening in screenings.values()), default=0)
-    wanted = min(samples, num_inputs)
     limits.skipped += _left_out(plan, screened, num_inputs, len(attacked), wanted)
     gaps = []
     if screened < num_inputs or len(clean.cases[next(iter(worst))].sample) < setup.num_inputs:
         gaps.append(f"A limit cut the screening short, at {screened} of {setup.num_inputs} inputs.")
     if plan.attack_solves is not None or len(attacked) < min(wanted, FEWEST_ATTACKED):
         gaps.append("A limit left no room to attack the most promising inputs in full.")
+    if gaps and calls_to_pass > limits.max_solves:
+        gaps.append(f"A search that can pass takes about {calls_to_pass:,} solves.")
     return Searched(
         searches=searches,
         random_changes=len(design.kinds),
@@ -137,15 +150,13 @@ def _costs(setup: Setup, searches: Mapping[str, Searches], *, random_changes: in
     )
 
 
-def _plan(limits: Limits, costs: Costs, num_models: int, *, num_inputs: int, samples: int) -> Plan:
+def _check_one_attack_fits(limits: Limits, costs: Costs) -> None:
     """Every audit needs one attack. That may pass the limit on time, but not the one on solves."""
     needed = limits.calls + limits.calls_for(min(costs.attack, costs.shortest_attack))
     if needed > limits.max_solves:
         raise ArgumentError(
             Argument("max_solves", limits.max_solves), f" is too few: it takes {needed}."
         )
-    available = max(limits.solves_left() - NUM_VERIFIED * num_models, 0)
-    return make_plan(costs, available=available, num_inputs=num_inputs, samples=samples)
 
 
 def _left_out(plan: Plan, screened: int, num_inputs: int, attacked: int, wanted: int) -> list[str]:

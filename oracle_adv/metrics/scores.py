@@ -136,7 +136,7 @@ class Judge:
         """Scores predictions that are already made. The pairs have the status of both."""
         shared = (self.measure, self.output_scale)
         scores, norms = self._map(_score, shared, predictions, pairs.labels, pairs.status)
-        return Cases(
+        return Cases(  # pyright: ignore
             sample=sample,
             inputs=inputs,
             model_inputs=pairs.model_inputs,

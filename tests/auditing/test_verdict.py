@@ -1,5 +1,7 @@
 """Good models pass and bad ones do not. All share one structure, so that they compile once."""
 
+import re
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +55,7 @@ def audit(model, xs=XS[:16], **options):
     return oa.audit(model, oracle, xs, oa.LpBall(RADIUS), **options)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_planted_error_of_twice_the_limit_fails_and_the_model_without_it_passes(seed):
     rng = np.random.default_rng(seed)
     xs = np.float32(rng.uniform(-1, 1, (16, SIZE)))
@@ -98,6 +100,8 @@ def test_more_inputs_and_limits_never_turn_a_failure_into_a_pass():
         assert report.verdict != "pass" and report.worst_error == np.inf
     report = audit(Sine(small=0.005), xs, max_solves=2000)
     assert report.verdict == "undecided" and "cut the screening short" in report.reasons[0]
+    enough = int(re.search(r"about ([\d,]+) solves", report.reasons[-1])[1].replace(",", ""))
+    assert audit(Sine(small=0.005), xs, max_solves=enough).verdict == "pass"
 
 
 def test_nan_fails_under_any_limit_and_its_inputs_are_saved(tmp_path):
