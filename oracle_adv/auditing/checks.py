@@ -53,7 +53,8 @@ def check_stored_outputs(setup: Setup, limits: Limits, outputs: PyTree) -> Datas
     limits.record("the stored outputs", len(result.indices))
     raise_on_mismatch(result, purpose="To audit against the oracle alone")
     # Outputs that are merely close to the oracle's would count as errors of the model.
-    account, outputs = limits.account, jax.device_get(as_outputs(outputs, setup.xs))
+    account = limits.account
+    outputs = jax.device_get(as_outputs(outputs, setup.xs, setup.oracle))
     if account.counts_calls and account.reproduces(setup.xs, outputs, setup.oracle.noise):
         account.ledger.remember(setup.xs, outputs)
     return result

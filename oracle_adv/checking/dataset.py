@@ -11,6 +11,7 @@ from ..core import trees
 from ..core.arguments import check_count, check_positive
 from ..core.batches import as_batch, as_rows, batch_size
 from ..core.errors import Argument, ArgumentError
+from ..core.output_errors import per_entry
 from ..core.precision import check_batch
 from ..execution.devices import Devices
 from ..oracles import tasks
@@ -83,7 +84,7 @@ def check_dataset(
     check_count("samples", samples)
     check_positive("tolerance", tolerance)
     inputs = as_batch(inputs, "inputs")
-    outputs = as_outputs(outputs, inputs)
+    outputs = as_outputs(outputs, inputs, oracle)
     size = batch_size(inputs, "inputs")
     indices = _spread_over(size, samples)
     inputs, outputs = jax.device_get((inputs, outputs))
@@ -97,10 +98,16 @@ def check_dataset(
         return DatasetCheck(ok=False, indices=indices, gaps=all_gaps, message=message)
 
     stored, labels = trees.take((stored, solved.labels), solved.ok)
+    population = trees.take(outputs, _spread_over(size, _POPULATION))
+    if tasks.output_mask_of(oracle) is not None:
+        stored, labels, population = (
+            jax.tree.map(np.multiply, batch, _counted(batch, oracle))
+            for batch in (stored, labels, population)
+        )
     gaps = largest_gaps(
         stored,
         labels,
-        population=trees.take(outputs, _spread_over(size, _POPULATION)),
+        population=population,
         grid_axes=tasks.grid_axes(oracle),
         noise=oracle.noise,
     )
@@ -143,8 +150,28 @@ def raise_on_mismatch(check: DatasetCheck, *, purpose: str) -> None:
         raise ArgumentError(*verdict, f" {purpose}, pass ", Argument("outputs", None), ".")
 
 
-def as_outputs(outputs: PyTree, xs: PyTree[Array]) -> PyTree[Array]:
-    """Converts and checks the stored targets of a batch."""
+def _counted(batch: PyTree, oracle: AbstractOracle) -> PyTree[np.ndarray]:
+    """Which entries of one of these outputs count, by the oracle's mask."""
+    weights = per_entry(tasks.output_mask_of(oracle), trees.take(batch, 0), "output_mask")
+    return jax.tree.map(lambda leaf: leaf > 0, weights)
+
+
+def _fill_gaps(outputs: PyTree, oracle: AbstractOracle) -> PyTree[np.ndarray]:
+    """The outputs with zero for what is missing outside the oracle's mask, as in its own."""
+
+    def fill(leaf: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        values = np.where(np.ma.getmaskarray(leaf), np.nan, np.asarray(leaf))
+        return np.where(counts | np.isfinite(values), values, 0)
+
+    outputs = jax.tree.map(np.asanyarray, outputs)
+    batch_size(outputs, "outputs")  # It refuses what is no batch.
+    return jax.tree.map(fill, outputs, _counted(outputs, oracle))
+
+
+def as_outputs(outputs: PyTree, xs: PyTree[Array], oracle: AbstractOracle | None) -> PyTree[Array]:
+    """Converts and checks the stored targets of a batch. They may have the oracle's gaps."""
+    if oracle is not None and tasks.output_mask_of(oracle) is not None:
+        outputs = _fill_gaps(outputs, oracle)
     outputs = as_batch(outputs, "outputs")
     num_outputs = batch_size(outputs, "outputs")
     num_inputs = batch_size(xs, "xs")

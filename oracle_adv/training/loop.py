@@ -120,7 +120,7 @@ def train(
     model, oracle, key = off_other_meshes((model, oracle, key))
     key = arguments.as_single_key(key)
     samples = Samples.checked(xs, constraint)
-    outputs = None if outputs is None else as_outputs(outputs, samples.inputs)
+    outputs = None if outputs is None else as_outputs(outputs, samples.inputs, oracle)
     limits = arguments.choose_limits(
         samples.size,
         source,

@@ -118,6 +118,17 @@ def test_missing_entries_fail_unless_the_output_mask_covers_them(solver):
     assert pairs.ok.all() and np.array_equal(pairs.labels, SEA * np.sin(XS))
 
 
+@pytest.mark.parametrize("fill", [np.nan, -9999])
+def test_stored_outputs_may_have_the_gaps_that_the_solver_has(fill):
+    oracle = oa.ExternalOracle(lambda x: np.where(SEA, np.sin(x), np.nan), output_mask=SEA)
+    outputs = np.where(SEA, np.sin(XS), fill)
+    assert oa.check_dataset(oracle, XS, outputs).ok
+    assert not oa.check_dataset(oracle, XS, 2 * outputs).ok
+    outputs[2, 1] = np.nan
+    with pytest.raises(ValueError, match="NaN or infinity, in sample 2"):
+        oa.check_dataset(oracle, XS, outputs)
+
+
 def test_an_attack_leaves_out_the_entries_that_the_solver_does():
     def model(x):  # It is wrong by x[1] at sea, and by far more on land.
         return x + jnp.array([100 * x[0], x[1], 0], x.dtype)
