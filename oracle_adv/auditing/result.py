@@ -24,7 +24,7 @@ from ..report.figures import Subject, summarise
 from ..report.findings import ModelAudit
 from ..report.page import make_pictures, render_page
 from ..report.tables import terminal_report
-from ..report.wording import finding
+from ..report.wording import describe_integers, finding
 from ..storage.atomic import write_atomically, write_json
 from ..storage.folders import claim_results
 from ..storage.pairs import write_arrays
@@ -143,12 +143,18 @@ class Audit:
             "errors_are_shares": is_share,
             "oracle": type(self.oracle).__name__,
             "constraint": type(self.constraint).__name__,
-            "allowed": self.constraint.describe(),
+            "allowed": " ".join([self.constraint.describe(), *describe_integers(self.inputs)]),
             "discrete": discrete,
             "is_design_space": self.is_design_space,
             "random_changes": self.random_changes,
             "findings": [
-                finding(name, figures, discrete=discrete, is_share=is_share)
+                finding(
+                    name,
+                    figures,
+                    discrete=discrete,
+                    is_design_space=self.is_design_space,
+                    is_share=is_share,
+                )
                 for name, figures in models.items()
             ],
             "models": models,

@@ -18,7 +18,7 @@ from .limits import Limits
 from .plan import FEWEST_ATTACKED, Costs, Plan, make_plan, plan_attacks, solves_to_pass
 from .sampling import design_changes
 from .setup import Indices, Setup
-from .stages import NUM_VERIFIED, metric_solves
+from .stages import NUM_VERIFIED, count_free_directions, metric_solves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,8 @@ def search(
         attacks=attacks,
         worst=worst,
         has_whole_gradient={
-            name: _has_whole_gradient(each, free_entries) for name, each in searches.items()
+            name: _has_whole_gradient(setup, each, clean.solved[0])
+            for name, each in searches.items()
         },
         gaps=tuple(gaps),
     )
@@ -170,10 +171,12 @@ def _left_out(plan: Plan, screened: int, num_inputs: int, attacked: int, wanted:
     return left_out
 
 
-def _has_whole_gradient(searches: Searches, free_entries: int) -> bool:
+def _has_whole_gradient(setup: Setup, searches: Searches, index: int) -> bool:
     landscape = searches.full.landscape
     if landscape.kind is GradientKind.FINITE_DIFFERENCE:
-        return landscape.directions >= free_entries
+        return (
+            count_free_directions(setup, index, up_to=landscape.directions) <= landscape.directions
+        )
     return landscape.kind is GradientKind.EXACT
 
 

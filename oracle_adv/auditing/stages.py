@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from ..attacks.verify import Verification
+from ..constraints import probing
 from ..constraints.plausibility import Plausibility, assess_changes
-from ..constraints.protocol import AbstractConstraint
+from ..constraints.protocol import AbstractConstraint, Region
 from ..core import trees
 from ..core.batches import batch_size
 from ..execution.tracing import call_compiled
@@ -32,6 +33,7 @@ Suites = Mapping[str, Mapping[str, PyTree]]
 
 NUM_VERIFIED = 4  # Each model's worst cases that are solved again more accurately.
 _LANCZOS = Lanczos(tolerance=0.02, max_steps=16)
+_RANK_TOLERANCE = 1e-4  # Above the rounding of a projection in float32.
 _METRIC_DIRECTIONS = 24  # The directions that the local metrics probe where there is no VJP.
 
 
@@ -92,6 +94,29 @@ def input_scale_at(setup: Setup, index: int) -> PyTree[np.ndarray]:
 def _input_scale(constraint: AbstractConstraint, x: PyTree[Array]) -> PyTree[Array]:
     unit = abs(constraint.around(x).unit(x))
     return trees.unflatten(unit / unit.max(), x)
+
+
+def count_free_directions(setup: Setup, index: int, *, up_to: int) -> int:
+    """The independent directions in which one input may change, or more than `up_to` if it has.
+
+    A constraint such as `DataBall` moves many entries along only a few directions. Their number
+    is the rank of enough random changes, once each is cut down to its allowed part.
+    """
+    constraint, x = setup.constraint_at(index), setup.inputs_at(index)
+    changes, has_steps = call_compiled(_allowed_changes, constraint, x, 2 * up_to + 2)
+    if has_steps:  # No finite difference shows what a flip or another category would do.
+        return sum(map(np.count_nonzero, jax.tree.leaves(input_scale_at(setup, index))))
+    return int(np.linalg.matrix_rank(np.asarray(changes), rtol=_RANK_TOLERANCE))
+
+
+def _allowed_changes(
+    constraint: AbstractConstraint, x: PyTree[Array], count: int
+) -> tuple[Float[Array, "count size"], Bool[Array, ""]]:
+    """Some random allowed changes, and whether any entry can only change in steps."""
+    region = Region(constraint, x, constraint.radius)
+    noise = jax.random.normal(jax.random.key(0), (count, region.unit.size), region.unit.dtype)
+    changes = jax.vmap(lambda z: probing.movable_part(region, z))(noise)
+    return changes, (probing.free_entries(region) != probing.movable_entries(region)).any()
 
 
 @dataclasses.dataclass(frozen=True)

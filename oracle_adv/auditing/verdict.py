@@ -79,7 +79,8 @@ def judge_model(
     if not found.has_whole_gradient and ESTIMATE_MARGIN * largest > max_error:
         weak = (
             "But the search had no exact gradient, and may have missed much. Such a search passes "
-            f"only below {show(max_error / ESTIMATE_MARGIN)}."
+            f"only below {show(max_error / ESTIMATE_MARGIN)}. Give the solver a `vjp`, or allow "
+            "fewer directions of change, as `DataBall(xs, directions=...)` does."
         )
         return Verdict("undecided", (within, weak), worst_error)
     return Verdict("pass", (within,), worst_error)

@@ -13,7 +13,7 @@ from ..core.output_errors import Measure
 from ..core.status import PerSample, Solution, Status
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
-from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
+from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator, residual
 from ..oracles.labels import Labelled
 from ..oracles.tasks import NoSolve
 from .generalisation import GeneralisationError, error_of
@@ -164,6 +164,7 @@ def _score(
     status: Int[Array, ""],
 ) -> tuple[Scores, GeneralisationError]:
     measure, output_scale = shared
+    residual(prediction, target)  # It refuses shapes that do not match.
     evaluation = Evaluation(
         input=None,
         model_input=None,

@@ -2,7 +2,11 @@
 
 import functools
 
+import jax
+from jaxtyping import PyTree
+
 from ..attacks.gradients import GradientKind
+from ..core.integers import is_integer
 from ..core.output_errors import Against
 from .figures import Figures
 from .numbers import error_text, number, percent
@@ -24,7 +28,9 @@ def verdict_sentence(figures: Figures) -> str:
     return " ".join([f"{figures['verdict'].capitalize()}.", *figures["reasons"]])
 
 
-def finding(name: str, figures: Figures, *, discrete: bool, is_share: bool) -> str:
+def finding(
+    name: str, figures: Figures, *, discrete: bool, is_design_space: bool, is_share: bool
+) -> str:
     """What the audit found for one model, from that model's figures."""
     show = functools.partial(error_text, is_share=is_share)
     clean = figures["clean"]
@@ -40,7 +46,12 @@ def finding(name: str, figures: Figures, *, discrete: bool, is_share: bool) -> s
         effect = f"leaves {subject} at {after} on average, and at {worst} at worst"
     else:
         effect = f"raises {subject} from {before} to {after} on average, and to {worst} at worst"
-    sentences = [f"{_cause(attacked, discrete)} {effect}."]
+    cause = "A search of the design space" if is_design_space else _cause(attacked, discrete)
+    sentences = [f"{cause} {effect}."]
+    if any(case["overflows"] for case in figures["worst_cases"]):
+        output = "The model's output" if name == "model" else f"The output of {name}"
+        overflow = f"{output} is not finite at its worst cases, which these figures leave out."
+        sentences.insert(0, overflow)
     solver = figures.get("solver_error")
     if solver is not None and solver["failed"] < solver["count"]:
         doubt = "" if solver["trusted"] else ", so part of that gap may be the solver's"
@@ -56,7 +67,11 @@ def definitions(figures: Figures) -> list[str]:
     """What an audit's words and numbers mean."""
     first = next(iter(figures["models"].values()))
     lines = [figures["allowed"], _define_error(first["outputs"])]
-    if not figures["discrete"] and first["attacked"]["input_change"] > 0:
+    if (
+        not figures["discrete"]
+        and not figures["is_design_space"]
+        and first["attacked"]["input_change"] > 0
+    ):
         lines.append(
             f"A change of {percent(first['attacked']['input_change'])} means that the 2-norm of "
             "the change is that share of the 2-norm of the input, on average. Of several input "
@@ -69,6 +84,21 @@ def definitions(figures: Figures) -> list[str]:
     if "jacobian_error" in first or "spectral_norm" in first:
         lines.append(_define_metrics(figures["metric_units"]))
     return lines
+
+
+def describe_integers(inputs: PyTree) -> list[str]:
+    """A sentence on the integer and boolean arrays of an input, which no search changes."""
+    names = [
+        f"x{jax.tree_util.keystr(path)}"
+        for path, leaf in jax.tree.leaves_with_path(inputs)
+        if is_integer(leaf)
+    ]
+    if not names:
+        return []
+    return [
+        f"Arrays of integers stay fixed, so the search left out {_some_of(names)}. To search a "
+        "quantity, give it as floats."
+    ]
 
 
 def notes(figures: Figures) -> list[str]:

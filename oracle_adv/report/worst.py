@@ -18,7 +18,7 @@ _FIELDS_IN_A_FIGURE = 12  # More are shared out between several figures.
 
 
 def worst_cases_figure(models: Mapping[str, ModelAudit], subject: Subject, *, count: int) -> Figure:
-    """Each model's worst cases. Of several fields it shows the one with the largest error."""
+    """Each model's worst cases. Of several outputs it shows the one with the largest error."""
     measure = subject.measure
     chosen = [
         (name, found, row)
@@ -29,7 +29,7 @@ def worst_cases_figure(models: Mapping[str, ModelAudit], subject: Subject, *, co
     worst_part = measure.parts[int(np.argmax(errors))]
 
     def shown(output: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
-        if measure.count == 1 or worst_part.size == 1:
+        if measure.count == 1 or all(part.size == 1 for part in measure.parts):
             return output
         return {worst_part.name: worst_part.of(output)}
 

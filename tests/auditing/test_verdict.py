@@ -108,6 +108,7 @@ def test_nan_fails_under_any_limit_and_its_inputs_are_saved(tmp_path):
     xs = XS[:16].copy()
     xs[5, 0] = 1.5
     report = audit(Sine(small=0.005, hole=(1.6, 9)), xs, max_error=1e9)
+    assert report.figures["findings"][0].startswith("The model's output is not finite")
     assert report.verdict == "fail" and "not finite" in report.reasons[0]
     assert report.worst_error == np.inf and " nan" not in str(report)
     report.save(tmp_path)
@@ -146,6 +147,29 @@ def test_by_default_the_data_says_what_may_change():
     report = oa.audit(*case, oa.LpBall(0.5, rms=True), max_error=LIMIT, samples=4, check=False)
     assert report.verdict == "fail"
     assert "is a shift of the mean, which never varies" in " ".join(notes(report.figures))
+
+
+def test_a_black_box_passes_if_the_probes_span_all_that_may_change():
+    """The field has 40 entries but varies in three ways, and the error is over a third of 5%."""
+    rng = np.random.default_rng(0)
+    fields = np.float32(rng.normal(size=(12, 3)) @ rng.normal(size=(3, 40)))
+    xs = {"field": fields, "mode": np.arange(12, dtype=np.int32)}
+    oracle = oa.ExternalOracle(lambda x: x["field"])
+    options = {"max_error": LIMIT, "samples": 2, "steps": 3, "check": False}
+
+    def model(x):
+        return x["field"] + LIMIT / 2 * float(fields.std())
+
+    report = oa.audit(model, oracle, xs, **options)
+    assert report.verdict == "pass" and report.worst_error == pytest.approx(LIMIT / 2, rel=0.02)
+    assert "the search left out x['mode']" in report.figures["allowed"]
+    report = oa.audit(model, oracle, xs, oa.LpBall(0.1), **options)
+    assert report.verdict == "undecided" and "no exact gradient" in report.reasons[1]
+
+
+def test_a_model_with_the_wrong_shape_is_told_so():
+    with pytest.raises(ValueError, match=r"The model returns shape \(2,\)"):
+        oa.audit(lambda x: x[:2], oa.FunctionOracle(Sine()), XS[:16], oa.LpBall(RADIUS))
 
 
 def test_noise_in_the_solver_does_not_blind_the_search():
