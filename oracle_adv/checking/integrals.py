@@ -83,7 +83,7 @@ def compare_integral(
 
         misses = (np.diff(outputs, axis=0) @ w - claimed) / size
         gap = abs(misses.sum())
-        rounding = 2 * function.eps * np.linalg.norm(w * outputs[0]) / size
+        rounding = float(2 * function.eps * np.linalg.norm(w * outputs[0]) / size)
         if gap <= tolerance + rounding:
             return Comparison(Outcome.AGREES, gap, blur=rounding)
         # Noise shows in every interval, so the median sees it. Jumps and a steady drift, which
