@@ -92,9 +92,14 @@ def _relative_noise(table: OutputRows) -> float:
 
 
 def _roughest_interval(table: OutputRows) -> int:
-    """The interval in which a jump would explain the most of what the polynomial does not."""
-    jumps = np.tril(np.ones((_POINTS, _POINTS - 1)), -1).T
-    return int(np.argmin([_misfit(np.column_stack([_POWERS, jump]), table) for jump in jumps]))
+    """The inner interval in which a jump would explain the most of what the polynomial does not.
+
+    The two at the ends are passed over. A logarithm near the bound of its range looks alike at
+    every scale, and so would pass for noise.
+    """
+    jumps = np.tril(np.ones((_POINTS, _POINTS - 1)), -1).T[1:-1]
+    misfits = [_misfit(np.column_stack([_POWERS, jump]), table) for jump in jumps]
+    return 1 + int(np.argmin(misfits))
 
 
 def _misfit(curves: Float[np.ndarray, "points curves"], table: OutputRows) -> float:

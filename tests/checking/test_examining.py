@@ -80,6 +80,11 @@ def test_noise_is_measured(forward, least, most):
     assert found.check is None and not found.undecided
 
 
+def test_a_logarithm_over_a_wide_range_is_no_noise():
+    oracle, ball = oa.ExternalOracle(np.log), oa.LpBall(1e7, lower=1e3, upper=1e6)
+    assert solver_examined(oracle, np.float32([[2e5], [7e5], [4e5]]), ball).noise < 1e-4
+
+
 def test_no_solve_is_spent_on_noise_where_no_difference_is_taken():
     assert solver_examined(oa.FunctionOracle(jnp.sin)).num_solves == 0
 
