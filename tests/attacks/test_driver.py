@@ -37,7 +37,7 @@ def test_a_perfect_model(rule, key):
 def test_the_default_returns_each_samples_best_point(key):
     result = oa.attack(wavy, TANH, XS, oa.LpBall(2.0), key=key, steps=60, history=True)
     errors = np.asarray(result.history.error)
-    np.testing.assert_array_equal(result.error, errors.max(1))
+    np.testing.assert_allclose(result.error, errors.max(1), rtol=2e-7)  # Within the last bit.
     assert len(set(errors.argmax(1).tolist())) > 1 and np.all(result.error > result.clean_error)
 
 
