@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -7,12 +8,9 @@ import pytest
 
 from oracle_adv.execution.stages import forget_programs
 
-# Nearly all of the suite's time is compilation, which these flags cut to a third. The README's
-# example runs without them.
-FLAGS = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):
-    FLAGS += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", FLAGS)
+# Nearly all of the suite's time is compilation, which this flag shortens. The README's example
+# runs without it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 # With x64 on, every float32 test also shows that nothing is promoted. `JAX_ENABLE_X64=0` runs the
 # suite as most users run the library, and skips what needs float64.
@@ -20,10 +18,14 @@ jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# The commands must not write to the user's own cache folder, here or in a subprocess.
+# Many tests compile the same programs, so all processes of one run share a cache on disk. It also
+# keeps the commands from writing to the user's own cache folder, here or in a subprocess.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    jax.config.update("jax_enable_compilation_cache", False)
+    CACHE = tempfile.TemporaryDirectory(prefix="oracle-adv-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ class GradientKind(enum.StrEnum):
     FINITE_DIFFERENCE = "finite difference"
 
     @staticmethod
-    def of(oracle: AbstractOracle) -> "GradientKind":
+    def of(oracle: AbstractOracle) -> GradientKind:
         """The kind of the derivatives that an oracle has."""
         if not tasks.exact_derivatives(oracle):
             return GradientKind.BORROWED
@@ -108,7 +108,7 @@ class Landscape(eqx.Module):
         nearby = self.directions if tasks.calls_solver(differenced) else 0
         return at_point + nearby
 
-    def around(self, clean: Evaluation | None) -> "Landscape":
+    def around(self, clean: Evaluation | None) -> Landscape:
         """The landscape of one sample, for an oracle that approximates from its clean solve."""
         oracle = self.error.oracle
         if clean is None or not tasks.approximates(oracle):

@@ -35,11 +35,11 @@ class Record(eqx.Module):
     status: Int[Array, " *points"]
     active: Bool[Array, " *points"]
 
-    def append(self, last: "Record") -> "Record":
+    def append(self, last: Record) -> Record:
         """This path, with one more point."""
         return jax.tree.map(lambda path, point: jnp.concatenate([path, point[None]]), self, last)
 
-    def held_after(self, count: Int[Array, ""]) -> "Record":
+    def held_after(self, count: Int[Array, ""]) -> Record:
         """This path, staying at its last real point after `count` of them, and no longer active."""
         positions = jnp.arange(len(self.active), dtype=count.dtype)
         held = trees.take(self, jnp.minimum(positions, count - 1))

@@ -45,7 +45,7 @@ class Search(eqx.Module):
     history: bool = eqx.field(static=True)
     stop: Int[Array, ""] | None = None
 
-    def stopping_after(self, steps: int) -> "Search":
+    def stopping_after(self, steps: int) -> Search:
         """The first steps of this search. All such searches share one compiled program."""
         return trees.replace(self, stop=np.asarray(min(steps, self.steps), np.int32))
 

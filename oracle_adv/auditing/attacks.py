@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Int
@@ -17,8 +16,6 @@ from .gradient_search import Searches
 from .limits import Limits
 from .sampling import Design, sample_changes
 from .setup import Indices, Setup
-
-T = TypeVar("T")
 
 SMALLER_BUDGETS = (1 / 2, 1 / 4, 1 / 8)  # The sweep's other radii, as shares of the constraint's.
 
@@ -169,7 +166,7 @@ def _mean_radius(setup: Setup, share: float) -> float:
     return float(setup.share_of(np.mean(setup.radii, dtype=float), share))
 
 
-def _in_batches(
+def _in_batches[T](
     setup: Setup,
     limits: Limits,
     work: Callable[[Indices], T],

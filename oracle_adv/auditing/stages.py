@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,7 +28,6 @@ from .clean import solve
 from .limits import Limits
 from .setup import Indices, Setup, has_several_workers
 
-T = TypeVar("T", JacobianError, OperatorNorm)
 Suites = Mapping[str, Mapping[str, PyTree]]
 
 NUM_VERIFIED = 4  # Each model's worst cases that are solved again more accurately.
@@ -145,7 +144,9 @@ def measure_locally(
 ) -> LocalMetrics:
     """The Jacobian-error norm and the spectral norm at some clean inputs, as far as they fit."""
 
-    def measure(stage: str, metric: Callable[..., T], solves: int, **options: Any) -> dict[str, T]:
+    def measure[T: (JacobianError, OperatorNorm)](
+        stage: str, metric: Callable[..., T], solves: int, **options: Any
+    ) -> dict[str, T]:
         if not limits.start_stage(stage, solves * len(samples)):
             return {}
         results = {}

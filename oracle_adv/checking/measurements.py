@@ -35,7 +35,7 @@ class Combinations(NamedTuple):
     zero: np.ndarray
 
     @classmethod
-    def of(cls, a: np.ndarray, b: np.ndarray) -> "Combinations":
+    def of(cls, a: np.ndarray, b: np.ndarray) -> Combinations:
         return cls(a=a, b=b, mixed=2 * a - 3 * b, tiny=TINY * a, zero=0 * a)
 
 

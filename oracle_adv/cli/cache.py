@@ -91,7 +91,7 @@ def _usable_folder() -> Path | None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its entries are run as code.
         tempfile.TemporaryFile(dir=folder).close()
         _trim(folder, keep=MAX_ENTRIES)
-    except (OSError, RuntimeError):  # The second is for a missing home, or a disk with no locks.
+    except OSError, RuntimeError:  # The second is for a missing home, or a disk with no locks.
         return None
     return folder
 

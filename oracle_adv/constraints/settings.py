@@ -74,7 +74,7 @@ def map_leaves(fn: Callable[[Any, PyTree], Any], setting: PyTree, x: PyTree, nam
             f"`{name}` has shape {trees.shapes(setting)}, which does not fit one sample of shape "
             f"{trees.shapes(x)}."
         ) from error
-    return structure.unflatten(map(fn, leaves, parts))
+    return structure.unflatten(map(fn, leaves, parts, strict=True))
 
 
 def shared_entries(setting: PyTree, x: PyTree, *, name: str, default: float) -> PyTree[np.ndarray]:

@@ -1,14 +1,12 @@
 """What differs between Equinox, Flax NNX and PyTorch models. It imports neither of the last two."""
 
 import sys
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 
 from .trees import Frozen
-
-T = TypeVar("T")
 
 
 def _nnx(name: str) -> Any:
@@ -16,7 +14,7 @@ def _nnx(name: str) -> Any:
     return getattr(sys.modules.get("flax.nnx"), name, ())
 
 
-def inference(model: T) -> T:
+def inference[T](model: T) -> T:
     """A copy with dropout off and batch norms on their running statistics."""
 
     def is_module(node: Any) -> bool:

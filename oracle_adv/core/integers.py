@@ -5,14 +5,12 @@ and in a direction or a gradient they are floating-point zeros.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
-
-T = TypeVar("T")
 
 _LARGEST_IN_FLOAT64 = 2**53  # Checks hold whole inputs in float64, which is exact up to here.
 
@@ -38,7 +36,7 @@ def dtype_of_others(tree: PyTree) -> np.dtype:
     return np.result_type(*(leaf.dtype for leaf in leaves))
 
 
-def as_floats(tree: T) -> T:
+def as_floats[T](tree: T) -> T:
     """The tree with its integers in the dtype of its other arrays. Large ones may be rounded."""
     if not has_any(tree):
         return tree
@@ -46,7 +44,7 @@ def as_floats(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_integer(leaf) else leaf, tree)
 
 
-def floats_like(tree: T) -> T:
+def floats_like[T](tree: T) -> T:
     """A tree with the shapes and dtypes of `as_floats(tree)`. It may be given mere shapes too."""
     if not has_any(tree):
         return tree
@@ -56,12 +54,12 @@ def floats_like(tree: T) -> T:
     )
 
 
-def restore(moved: T, x: T) -> T:
+def restore[T](moved: T, x: T) -> T:
     """A changed input, with the integers of the input x that it came from."""
     return jax.tree.map(lambda new, old: old if is_integer(old) else new, moved, x)
 
 
-def zero_in(gradient: T, x: T) -> T:
+def zero_in[T](gradient: T, x: T) -> T:
     """A gradient with zeros for the integers of the input x, whatever it held there."""
     return jax.tree.map(lambda g, leaf: jnp.zeros_like(g) if is_integer(leaf) else g, gradient, x)
 

@@ -43,7 +43,7 @@ class Part:
     @property
     def name(self) -> str:
         """The leaf's name, with an index unless it is the whole leaf, as in `"velocity[1]"`."""
-        texts = list(map(_range_as_text, self.ranges, self.leaf_shape))
+        texts = list(map(_range_as_text, self.ranges, self.leaf_shape, strict=True))
         if self.size == math.prod(self.leaf_shape):
             return self.leaf_name
         while texts[-1] == ":":

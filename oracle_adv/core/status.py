@@ -100,7 +100,7 @@ class Solution(PerSample):
         self.value = value
         self.status = as_status(status)
 
-    def checked(self, *earlier: Int[Array, ""], nonfinite: Status = Status.NONFINITE) -> "Solution":
+    def checked(self, *earlier: Int[Array, ""], nonfinite: Status = Status.NONFINITE) -> Solution:
         """One sample's solution with value and status in agreement: NaN exactly on failure.
 
         Args:

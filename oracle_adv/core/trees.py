@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,8 +13,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from . import integers
 from .precision import check_sample
-
-T = TypeVar("T")
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -48,12 +46,12 @@ def like_batch(sample: PyTree) -> PyTree[jax.ShapeDtypeStruct]:
     return jax.tree.map(lambda leaf: like(leaf).update(shape=(1, *leaf.shape)), sample)
 
 
-def zeros_like(tree: T) -> T:
+def zeros_like[T](tree: T) -> T:
     """Zeros in the shapes and dtypes of a tree's leaves."""
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def broadcast_unbatched(tree: T, is_batched: PyTree[bool], size: int) -> T:
+def broadcast_unbatched[T](tree: T, is_batched: PyTree[bool], size: int) -> T:
     """Gives every leaf a batch axis. It is for the rules of `jax.custom_batching.custom_vmap`."""
 
     def broadcast(leaf: Array, has_axis: bool) -> Array:
@@ -67,7 +65,7 @@ def parameter(value: Any) -> Array:
     return jnp.asarray(value) if is_traced(value) else np.asarray(value, np.float64)  # pyright: ignore
 
 
-def parameters(tree: T) -> T:
+def parameters[T](tree: T) -> T:
     """`parameter` of every leaf. A list of numbers counts as one array."""
 
     def is_list_of_numbers(node: Any) -> bool:
@@ -105,7 +103,7 @@ def all_finite(tree: PyTree[Array]) -> Bool[Array, ""]:
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool))
 
 
-def nan_unless(condition: Bool[ArrayLike, ""], tree: T) -> T:
+def nan_unless[T](condition: Bool[ArrayLike, ""], tree: T) -> T:
     """The tree, or NaN. It multiplies, so that derivatives become NaN too. Integers stay."""
 
     def of_leaf(leaf: Array) -> Array:
@@ -116,27 +114,27 @@ def nan_unless(condition: Bool[ArrayLike, ""], tree: T) -> T:
     return jax.tree.map(of_leaf, tree)
 
 
-def where(condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
+def where[T](condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
     """Picks one of two trees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def take(tree: T, index: Any) -> T:
+def take[T](tree: T, index: Any) -> T:
     """Indexes the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def put(tree: T, index: Any, values: T) -> None:
+def put[T](tree: T, index: Any, values: T) -> None:
     """Writes into the leading axis of every leaf, which must be a NumPy array."""
     jax.tree.map(lambda leaf, new: operator.setitem(leaf, index, new), tree, values)
 
 
-def concatenate(batches: Sequence[T]) -> T:
+def concatenate[T](batches: Sequence[T]) -> T:
     """Joins batches on the host, where any number of them takes no compilation."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
 
 
-def add(*terms: T) -> T:
+def add[T](*terms: T) -> T:
     """The sum of trees of the same structure."""
     return jax.tree.map(lambda first, *rest: sum(rest, first), *terms)
 
@@ -151,7 +149,7 @@ def coarsest_eps(tree: PyTree[Array]) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in integers.other_leaves(tree))
 
 
-def cast(tree: T, dtype: np.dtype) -> T:
+def cast[T](tree: T, dtype: np.dtype) -> T:
     """Every leaf in one real dtype."""
     if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(tree)):
         raise TypeError(
@@ -166,7 +164,7 @@ def flatten(tree: PyTree[Array]) -> Float[Array, " size"]:
     return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(cast(tree, dtype_of(tree)))])
 
 
-def unflatten(vector: Float[Array, " size"], like: T) -> T:
+def unflatten[T](vector: Float[Array, " size"], like: T) -> T:
     """The inverse of `flatten`, except that integer leaves stay floating-point."""
     leaves, structure = jax.tree.flatten(integers.floats_like(like))
     parts = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
@@ -174,7 +172,7 @@ def unflatten(vector: Float[Array, " size"], like: T) -> T:
     return structure.unflatten([p.reshape(leaf.shape).astype(leaf.dtype) for p, leaf in pairs])
 
 
-def broadcast_like(value: PyTree, like: T, name: str) -> T:
+def broadcast_like[T](value: PyTree, like: T, name: str) -> T:
     """Spreads a scalar, an array or a prefix tree over one sample's shapes and dtypes."""
 
     def spread(v: ArrayLike, leaf: Array) -> Array:
@@ -191,7 +189,7 @@ def broadcast_like(value: PyTree, like: T, name: str) -> T:
         ) from error
 
 
-def replace(module: T, **fields: Any) -> T:
+def replace[T](module: T, **fields: Any) -> T:
     """A copy of a module with some fields changed, static ones too, without its `__init__`."""
     # `copy.copy` would call Equinox's `__new__`, which holds the copy until an `__init__` ends.
     changed = object.__new__(type(module))

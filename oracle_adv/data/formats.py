@@ -47,7 +47,7 @@ def _errors_name(path: Path) -> Iterator[None]:
     """Adds the path to errors. Each library has its own ways to refuse a file, and few name it."""
     try:
         yield
-    except (ImportError, PermissionError, MemoryError):
+    except ImportError, PermissionError, MemoryError:
         raise
     except Exception as error:
         raise ValueError(f"{path} cannot be read as a {path.suffix} file. {error}") from error

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -35,8 +35,6 @@ from .memory import TooLargeError, least_bytes, require_room
 from .stages import compile_in_stages, compile_whole
 from .switches import has_direct_host, host_switches, only_if
 from .tracing import cache_for, collector_paused, is_transforming, separate_arrays, trace_scope
-
-T = TypeVar("T")
 
 _CPU_ENTRIES = 2**13  # Input entries in a chunk whose working set stays in a CPU's cache.
 _ACCELERATOR_ENTRIES = 2**20  # Input entries in a chunk that fills an accelerator.
@@ -86,7 +84,7 @@ def default_chunk_size(xs: PyTree[Array], shared: Any = None) -> int:
 
 
 @trace_scope()
-def map_samples(
+def map_samples[T](
     fn: Callable[..., T],
     shared: Any,
     xs: PyTree[Array],
@@ -164,7 +162,7 @@ def explaining_scalar_samples(xs: PyTree[Array]) -> Iterator[None]:
         ) from error
 
 
-def _run_chunk(fn: Callable[..., T], shared: Any, chunk: _Rows, mesh: Mesh | None) -> T:
+def _run_chunk[T](fn: Callable[..., T], shared: Any, chunk: _Rows, mesh: Mesh | None) -> T:
     def run_sample(shared: Any, sample: _Rows) -> T:
         result = fn(only_if(sample.real, shared), sample.xs, *sample.rest)
         if not host_switches(shared):
@@ -185,7 +183,7 @@ def _take_chunk(batch: _Rows, rows: Int[Array | np.ndarray, " width"]) -> _Rows:
     return chunk._replace(real=chunk.real & inside)
 
 
-def _map_traced(
+def _map_traced[T](
     fn: Callable[..., T], shared: Any, batch: _Rows, rows: np.ndarray, mesh: Mesh | None
 ) -> T:
     """Inside the caller's own transformation, the loop over chunks is part of their program."""
@@ -196,7 +194,7 @@ def _map_traced(
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(batch.real)], results)
 
 
-def _map_from_host(
+def _map_from_host[T](
     fn: Callable[..., T],
     shared: Any,
     batch: _Rows,
@@ -272,7 +270,7 @@ def _on_host(leaf: Array) -> np.ndarray | _KeyData:
     return np.asarray(leaf)
 
 
-def _run_host_chunk(fn: Callable[..., T], shared: Any, chunk: _Rows, mesh: Mesh | None) -> T:
+def _run_host_chunk[T](fn: Callable[..., T], shared: Any, chunk: _Rows, mesh: Mesh | None) -> T:
     def restore(node: Any) -> Any:
         is_key = isinstance(node, _KeyData)
         return jax.random.wrap_key_data(node.data, impl=node.kind) if is_key else node

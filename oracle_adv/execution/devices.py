@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,7 +13,6 @@ from jaxtyping import Array, PyTree
 
 from ..core import trees
 
-T = TypeVar("T")
 Devices = Sequence[Any] | Mesh | None
 AXIS = "oracle_adv_samples"
 
@@ -58,7 +57,7 @@ def place(arrays: list[Array], device: Any) -> list[Array]:
     ]
 
 
-def unplaced(tree: T, keep: Sharding | None = None) -> T:
+def unplaced[T](tree: T, keep: Sharding | None = None) -> T:
     """The tree with its arrays tied to no device, except for those with the sharding `keep`.
 
     JAX refuses a program whose arguments are tied to different devices, or to another mesh.
@@ -66,7 +65,7 @@ def unplaced(tree: T, keep: Sharding | None = None) -> T:
     return _release(tree, lambda sharding: sharding != keep)
 
 
-def off_other_meshes(tree: T) -> T:
+def off_other_meshes[T](tree: T) -> T:
     """The tree with no array on a user's own mesh, whose axes would enter the types of a trace."""
 
     def is_other_mesh(sharding: Sharding) -> bool:
@@ -75,7 +74,7 @@ def off_other_meshes(tree: T) -> T:
     return _release(tree, is_other_mesh)
 
 
-def _release(tree: T, is_unwanted: Callable[[Sharding], bool]) -> T:
+def _release[T](tree: T, is_unwanted: Callable[[Sharding], bool]) -> T:
     def is_tied(leaf: Any) -> bool:
         return _is_placed(leaf) and is_unwanted(leaf.sharding)
 
@@ -101,14 +100,14 @@ def everywhere(mesh: Mesh) -> Sharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def on_shards(fn: Callable[..., T], mesh: Mesh | None, shared: Any, *batches: Any) -> T:
+def on_shards[T](fn: Callable[..., T], mesh: Mesh | None, shared: Any, *batches: Any) -> T:
     """Calls `fn(shared, *rows)` on each device's own rows. The results stay where they are made."""
     if mesh is None:
         return fn(shared, *batches)
     return _shard_map(fn, mesh, shared, batches, merge=_identity, out=PartitionSpec(AXIS))
 
 
-def sum_over_shards(
+def sum_over_shards[T](
     fn: Callable[..., tuple[T, Any]], mesh: Mesh | None, shared: Any, *batches: Any
 ) -> tuple[T, Any]:
     """`on_shards` for a function with two results: the first is summed, and the second joined."""
@@ -154,7 +153,7 @@ def _shard_map(
     return sharded(shared_arrays, batches)
 
 
-def replicate(tree: T, mesh: Mesh | None) -> T:
+def replicate[T](tree: T, mesh: Mesh | None) -> T:
     """The tree with a copy of each array on every device."""
     if mesh is None:
         return tree
@@ -162,15 +161,15 @@ def replicate(tree: T, mesh: Mesh | None) -> T:
     return eqx.combine(_copy_everywhere(arrays, mesh), rest)
 
 
-def _copy_everywhere(arrays: T, mesh: Mesh) -> T:
+def _copy_everywhere[T](arrays: T, mesh: Mesh) -> T:
     return jax.jit(_identity, out_shardings=everywhere(mesh))(arrays)
 
 
-def _identity(tree: T) -> T:
+def _identity[T](tree: T) -> T:
     return tree
 
 
-def gather(tree: T, mesh: Mesh | None) -> T:
+def gather[T](tree: T, mesh: Mesh | None) -> T:
     """Sharded results as NumPy arrays, in every process.
 
     Devices never wait for each other in a program that solves. XLA ends the process if CPU devices
@@ -181,7 +180,7 @@ def gather(tree: T, mesh: Mesh | None) -> T:
     return jax.device_get(tree)
 
 
-def local(tree: T, mesh: Mesh | None) -> T:
+def local[T](tree: T, mesh: Mesh | None) -> T:
     """The inverse of `replicate`: arrays that are tied to no device."""
     return tree if mesh is None else unplaced(tree)
 

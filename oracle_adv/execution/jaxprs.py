@@ -109,7 +109,7 @@ class Source:
     summary: Summary = dataclasses.field(repr=False)
 
     @staticmethod
-    def of(jaxpr: ClosedJaxpr) -> "Source":
+    def of(jaxpr: ClosedJaxpr) -> Source:
         return Source(jaxpr, summarise(jaxpr))
 
 

@@ -5,7 +5,7 @@ differs between versions of JAX. These are `lax.scan` and `lax.map`, written as 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,9 +15,6 @@ from jaxtyping import Array, Int, PyTree
 
 from ..core.batches import batch_size
 
-State = TypeVar("State")
-Output = TypeVar("Output")
-
 
 class _Progress(eqx.Module):
     count: Int[Array, ""]
@@ -25,7 +22,7 @@ class _Progress(eqx.Module):
     outputs: PyTree[Array]
 
 
-def scan(
+def scan[State, Output](
     step: Callable[[State, Any], tuple[State, Output]],
     state: State,
     items: PyTree[Array],
@@ -59,6 +56,6 @@ def scan(
     return last.state, last.outputs
 
 
-def map_in_turn(fn: Callable[[Any], Output], items: PyTree[Array]) -> Output:
+def map_in_turn[Output](fn: Callable[[Any], Output], items: PyTree[Array]) -> Output:
     """Calls `fn` for one item after another, and stacks the outputs."""
     return scan(lambda _, item: (None, fn(item)), None, items)[1]

@@ -5,15 +5,13 @@ while others go on. Inside XLA such rows cost next to nothing, so they are compu
 solver outside JAX may take an hour for each, so it carries a switch that tells it which to skip.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from ..core import trees
-
-T = TypeVar("T")
 
 
 class HostSwitch(eqx.Module):
@@ -32,7 +30,7 @@ class HostSwitch(eqx.Module):
     takes_all: bool = eqx.field(default=False, static=True)
 
 
-def only_if(wanted: Bool[ArrayLike, ""], tree: T) -> T:
+def only_if[T](wanted: Bool[ArrayLike, ""], tree: T) -> T:
     """A copy of the tree, whose host code skips this sample unless it is `wanted`."""
 
     if wanted is True:

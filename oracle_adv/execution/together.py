@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,14 +12,12 @@ from ..core import trees
 from .loops import map_in_turn
 from .switches import host_switches
 
-Output = TypeVar("Output")
-
 # A batch for the host holds this many calls of each sample, or more if they are small.
 _FEWEST_TOGETHER = 32
 _ENTRIES_TOGETHER = 2**16
 
 
-def map_calls(
+def map_calls[Output](
     fn: Callable[[Any, Bool[Array, ""]], Output],
     items: PyTree[Array],
     wanted: Bool[Array, " count"],

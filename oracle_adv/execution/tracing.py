@@ -19,7 +19,7 @@ import functools
 import gc
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -33,8 +33,6 @@ from .devices import home_device, place, unplaced
 from .jaxprs import Source
 from .stages import SEPARATE, compile_in_stages
 from .switches import host_switches
-
-T = TypeVar("T")
 
 # Packages whose modules compute from their fields alone. Functions in those fields are still seen.
 _OWN_PACKAGES = ("oracle_adv.", "equinox.nn.", "diffrax.", "lineax.", "optimistix.")
@@ -89,7 +87,7 @@ class TraceCache:
         self._inline = _new_jit("traced")
         self._separate = _new_jit(SEPARATE)
 
-    def call(self, fn: Callable[..., T], *args: Any, separate: bool = False) -> T:
+    def call[T](self, fn: Callable[..., T], *args: Any, separate: bool = False) -> T:
         """`fn(*args)` as a compiled call.
 
         With `separate`, a larger program that holds this call may leave it out of its own
@@ -197,7 +195,7 @@ def cache_for(tree: PyTree) -> TraceCache:
     return _PERMANENT
 
 
-def call_compiled(fn: Callable[..., T], *args: Any) -> T:
+def call_compiled[T](fn: Callable[..., T], *args: Any) -> T:
     """`fn(*args)`, compiled. It replaces `equinox.filter_jit` where `args` may hold user code."""
     return cache_for(args).call(fn, *args)
 

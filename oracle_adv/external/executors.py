@@ -8,15 +8,11 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import ParamSpec, TypeVar
 
 import cloudpickle
 
 from . import remote
 from .workers import AbstractWorkers, Finished, Functions, Job, Result, arguments_of, programs_of
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 
 class OnExecutor(AbstractWorkers):
@@ -78,7 +74,7 @@ class _DaemonThreads(Executor):
         self.threads: list[threading.Thread] = []
         self._tasks: queue.SimpleQueue = queue.SimpleQueue()
 
-    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+    def submit[**P, T](self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future = Future()
         self._tasks.put((future, functools.partial(fn, *args, **kwargs)))
         if len(self.threads) < self.count:

@@ -193,7 +193,7 @@ class InProcesses(AbstractWorkers):
                 if result.error is not None:
                     raise RuntimeError(f"A worker process cannot load the solver: {result.error}")
                 worker.has_started, worker.deadline = True, time.monotonic() + self._timeout
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             is_alive = False
 
         if not is_alive:

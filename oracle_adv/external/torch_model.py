@@ -111,10 +111,10 @@ class _Runner:
             outputs = self._run(inputs)
         return _to_numpy(outputs), _Graph(inputs, outputs)
 
-    def vjp(self, _: PyTree, w: PyTree, graph: "_Graph") -> PyTree:
+    def vjp(self, _: PyTree, w: PyTree, graph: _Graph) -> PyTree:
         return _to_numpy(self._pull_back(graph, self._like(w, graph.outputs)))
 
-    def jvp(self, _: PyTree, v: PyTree, graph: "_Graph") -> PyTree:
+    def jvp(self, _: PyTree, v: PyTree, graph: _Graph) -> PyTree:
         """The VJP of the VJP, which more of PyTorch's operations support than forward mode."""
         with self.torch.inference_mode(False), self.torch.enable_grad():
             w = jax.tree.map(lambda y: self.torch.zeros_like(y, requires_grad=True), graph.outputs)
@@ -129,7 +129,7 @@ class _Runner:
             return self.torch.backends.cudnn.flags(enabled=False)
         return contextlib.nullcontext()
 
-    def _pull_back(self, graph: "_Graph", w: PyTree, *, create_graph: bool = False) -> PyTree:
+    def _pull_back(self, graph: _Graph, w: PyTree, *, create_graph: bool = False) -> PyTree:
         pairs = zip(jax.tree.leaves(graph.outputs), jax.tree.leaves(w), strict=True)
         differentiable = [(output, weight) for output, weight in pairs if output.requires_grad]
         if not differentiable:

@@ -69,7 +69,7 @@ class Result(NamedTuple):
     is_lost: bool = False
 
     @staticmethod
-    def of(attempt: remote.Attempt) -> "Result":
+    def of(attempt: remote.Attempt) -> Result:
         output, state, error = attempt
         if error is not None:
             return Result(error=error[0], traceback=error[1])

@@ -66,7 +66,9 @@ def perturbation_spectrum(
     If a sample has several arrays, the largest floating-point one is used. With `num_dims=None`,
     all of its axes are the grid.
     """
-    changes = map(np.subtract, integers.other_leaves(moved), integers.other_leaves(clean))
+    changes = map(
+        np.subtract, integers.other_leaves(moved), integers.other_leaves(clean), strict=True
+    )
     change = max(changes, key=np.size)
     if change.ndim == 1:  # Each sample is a scalar, which counts as a grid of one point.
         change = change[:, None]

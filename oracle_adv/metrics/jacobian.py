@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -27,7 +27,6 @@ from ..oracles.protocol import AbstractOracle
 from .cosines import smoothest_directions
 from .differences import Changes, Differences, irregular_pattern
 
-T = TypeVar("T")
 Inputs = Float[Array, " inputs"]
 Outputs = Float[Array, " outputs"]
 
@@ -98,7 +97,7 @@ class Differentiated(eqx.Module):
         error = ErrorOperator(used_model, oracle, output_scale)
         self.error = error.using(tasks.inputs_only(oracle)) if part == Part.MODEL else error
 
-    def prepared(self, xs: PyTree[Array], *, forward: bool) -> "Differentiated":
+    def prepared(self, xs: PyTree[Array], *, forward: bool) -> Differentiated:
         """The map, ready for this batch. `forward` says whether products with J will be needed."""
         needs_jvp = forward or not self.error.has_vjp
         return trees.replace(self, error=prepare_operator(self.error, xs, needs_jvp=needs_jvp))
@@ -218,7 +217,7 @@ class Jacobian:
             return self._push(v, active)
         return product(product(self._restriction.basis, v), self._restriction.images)
 
-    def for_each(
+    def for_each[T](
         self, fn: Callable[[Any, Bool[Array, ""]], T], items: Array, wanted: Bool[Array, " count"]
     ) -> T:
         """`fn(item, active)` for each item, where `fn` takes a product. Host code gets batches."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +17,6 @@ from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
 from ..oracles.labels import Labelled
 from ..oracles.tasks import NoSolve
 from .generalisation import GeneralisationError, error_of
-
-T = TypeVar("T")
 
 
 class Scores(PerSample):
@@ -81,7 +79,7 @@ class Cases(PerSample):
         """The status of each evaluation."""
         return self.scores.status
 
-    def at(self, samples: Int[np.ndarray, " some"]) -> "Cases":
+    def at(self, samples: Int[np.ndarray, " some"]) -> Cases:
         """The cases of these clean inputs. It needs `sample` to be in increasing order."""
         return trees.take(self, np.searchsorted(self.sample, samples))
 
@@ -146,7 +144,7 @@ class Judge:
             scores=scores,
         )
 
-    def _map(self, fn: Callable[..., T], shared: Any, *batches: PyTree) -> T:
+    def _map[T](self, fn: Callable[..., T], shared: Any, *batches: PyTree) -> T:
         return map_samples(
             fn, shared, *batches, chunk_size=self.chunk_size, devices=self.devices, on_host=True
         )

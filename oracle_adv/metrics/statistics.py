@@ -6,13 +6,12 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-Name = TypeVar("Name")
 Values = Float[np.ndarray, " count"]
 
 _MIN_CORRELATED = 3  # Any two pairs are perfectly correlated.
@@ -136,7 +135,7 @@ def rank_correlation(first: ArrayLike, second: ArrayLike) -> float:
     return _correlation(_ranks(first), _ranks(second))
 
 
-def paired_tests(pairs: Mapping[Name, tuple[ArrayLike, ArrayLike]]) -> dict[Name, PairedTest]:
+def paired_tests[Name](pairs: Mapping[Name, tuple[ArrayLike, ArrayLike]]) -> dict[Name, PairedTest]:
     """Tests, for each of several comparisons, whether the first method gives larger values.
 
     Pass a whole family of comparisons in one call, since the correction depends on their number.

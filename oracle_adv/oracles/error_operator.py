@@ -223,7 +223,7 @@ class ErrorOperator(eqx.Module):
         """Whether both the model and the oracle have a JVP."""
         return self.model.has_jvp and self.oracle.has_jvp
 
-    def using(self, oracle: AbstractOracle) -> "ErrorOperator":
+    def using(self, oracle: AbstractOracle) -> ErrorOperator:
         """The same model against another oracle."""
         return trees.replace(self, oracle=oracle)
 

@@ -62,7 +62,7 @@ class AbstractOracle(eqx.Module):
         """What a user can do about a solve of this concrete input that failed with this status."""
         return ""
 
-    def refined(self) -> "AbstractOracle | None":
+    def refined(self) -> AbstractOracle | None:
         """A more accurate solver with this one's shapes, for `verify`. By default there is none."""
         return None
 

@@ -139,7 +139,7 @@ class Rollout(AbstractTask):
 
         return jax.tree.map(for_each_target, tasks.output_mask_of(self.stepper))
 
-    def with_output_mask(self, mask: PyTree) -> "Rollout":
+    def with_output_mask(self, mask: PyTree) -> Rollout:
         def in_any_target(leaf: np.ndarray) -> np.ndarray:
             return (
                 np.any(leaf, axis=0) if np.ndim(leaf) and isinstance(self.target, tuple) else leaf
@@ -159,13 +159,13 @@ class Rollout(AbstractTask):
     def split(self, x: State, value: Frames) -> tuple[PyTree, PyTree]:
         return value.inputs, value.target
 
-    def inputs_only(self) -> "Rollout":
+    def inputs_only(self) -> Rollout:
         return trees.replace(self, target=())
 
-    def detach_target(self) -> "Rollout":
+    def detach_target(self) -> Rollout:
         return trees.replace(self, detached_targets=frozenset(self._targets))
 
-    def for_search(self, clean_model_input: State) -> "Rollout":
+    def for_search(self, clean_model_input: State) -> Rollout:
         approximation = self.approximation
         if approximation is None:
             rows = np.array([self.inputs.index(frame) for frame in self.approximate], int)

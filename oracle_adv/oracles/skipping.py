@@ -1,7 +1,7 @@
 """Keeping padding and finished samples away from a user's own callbacks."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,8 +17,6 @@ from ..execution.tracing import Static, has_user_code, separate_arrays
 from .calls import Pullback
 from .protocol import AbstractOracle, prepare
 from .tasks import AbstractWrapper
-
-T = TypeVar("T")
 
 
 class Skipping(AbstractWrapper):
@@ -57,7 +55,7 @@ class _SkippingPullback(eqx.Module):
         return _call_if(self.switch, lambda pullback, w: pullback(w), self.pullback, w)
 
 
-def _call_if(switch: HostSwitch, fn: Callable[..., T], owner: Any, *vectors: PyTree[Array]) -> T:
+def _call_if[T](switch: HostSwitch, fn: Callable[..., T], owner: Any, *vectors: PyTree[Array]) -> T:
     """`fn(owner, *vectors)` if the switch is on and the vectors are finite, and zeros if not."""
     if switch.on is None:
         return fn(owner, *vectors)

@@ -40,7 +40,7 @@ class View(NamedTuple):
         return self.compared - self.baseline
 
     @property
-    def swapped(self) -> "View":
+    def swapped(self) -> View:
         """The same view with the two arrays exchanged."""
         return self._replace(baseline=self.compared, compared=self.baseline)
 

@@ -119,7 +119,7 @@ class Darcy(AbstractJaxOracle, AbstractGridOracle):
     def grid(self) -> GridLayout:
         return GridLayout(2, self.num_points, periodic=False)
 
-    def finer(self) -> "Darcy":
+    def finer(self) -> Darcy:
         """The same problem with half the grid spacing."""
         num_points = 2 * self.num_points - 1
         source = self.source

@@ -8,19 +8,16 @@ Do not look for NaN with a maximum: on a CPU, that of a large array skips it.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-Arrays = TypeVar("Arrays")
-
 _MAX_JOINT_SIZE = 1024
 
 
-def sums(arrays: Arrays) -> Arrays:
+def sums[Arrays](arrays: Arrays) -> Arrays:
     """The sum of each leaf of a pytree. The leaves share one shape."""
     return _reduce_together(arrays, jax.lax.add, start=0)
 
@@ -39,7 +36,7 @@ def largest_magnitude(array: Float[Array, " *shape"]) -> Float[Array, ""]:
     return jnp.maximum(-lowest, highest)
 
 
-def _reduce_together(
+def _reduce_together[Arrays](
     arrays: Arrays, combine: Callable[[Array, Array], Array], start: float
 ) -> Arrays:
     """Reduces each leaf of a pytree to a scalar, with `combine`, from the value `start`."""

@@ -10,10 +10,8 @@ import sqlite3
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 _LOG = logging.getLogger("oracle_adv")
-_Result = TypeVar("_Result")
 
 # SQLite cannot be interrupted while it waits for a lock, so it waits in short spells.
 _SPELL_SECONDS = 0.25
@@ -28,17 +26,17 @@ class Database:
         self.path = path.absolute()
         self._turn = threading.Lock()  # Threads queue here, which is faster than SQLite's polling.
 
-    def read(self, job: Callable[[sqlite3.Connection], _Result]) -> _Result:
+    def read[Result](self, job: Callable[[sqlite3.Connection], Result]) -> Result:
         """Runs a job that sees the file as it was at one moment."""
         return self._run(job, begin="BEGIN", action="read")
 
-    def write(self, job: Callable[[sqlite3.Connection], _Result]) -> _Result:
+    def write[Result](self, job: Callable[[sqlite3.Connection], Result]) -> Result:
         """Runs a job whose changes all reach the disk, or none of them. It may be run again."""
         return self._run(job, begin="BEGIN IMMEDIATE", action="written")
 
-    def _run(
-        self, job: Callable[[sqlite3.Connection], _Result], *, begin: str, action: str
-    ) -> _Result:
+    def _run[Result](
+        self, job: Callable[[sqlite3.Connection], Result], *, begin: str, action: str
+    ) -> Result:
         spells = 0
         while True:
             try:

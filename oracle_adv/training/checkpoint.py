@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,6 @@ from .limits import Spent
 from .packing import pack_solves, unpack_solves
 from .settings import Fingerprint, describe, first_difference
 
-T = TypeVar("T")
 NAME = "checkpoint.safetensors"
 _FILE = FileKind("oracle_adv.checkpoint", version=2, writer="train")
 _PAUSE = 20  # Training between writes, as a multiple of the last write's time.
@@ -157,7 +156,7 @@ class Checkpoint:
         self._next_write = start + (1 + _PAUSE) * (time.perf_counter() - start)
 
 
-def resume_or_replace(job: Callable[[], T], directory: Path, overwrite: bool) -> T:
+def resume_or_replace[T](job: Callable[[], T], directory: Path, overwrite: bool) -> T:
     """Runs a job that keeps checkpoints under a directory of its own, and so resumes it.
 
     If they cannot be resumed, `overwrite` deletes them and starts again. Without it the error

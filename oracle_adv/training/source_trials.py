@@ -1,7 +1,7 @@
 """What the plain functions inside a source return on trial inputs. See `trials.py` for why."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -22,8 +22,6 @@ from ..oracles.function import FunctionOracle
 from ..oracles.labels import Labelled
 from .settings import holds_function
 from .sources import AbstractSource
-
-T = TypeVar("T")
 
 _FACTORS = (0.99, 0.5, -3)  # Trial predictions lie near these multiples of a target.
 _RADII = (1, 16)  # Multiples of the radius. In the larger region, few steps end at the boundary.
@@ -60,7 +58,7 @@ def try_source(source: AbstractSource, region: Region, pair: Labelled) -> dict[s
     return results
 
 
-def _take_out(
+def _take_out[T](
     source: AbstractSource, kind: type[T], substitute: Any
 ) -> tuple[list[T], AbstractSource]:
     """The parts of a source that are of one kind, and the source with a substitute for each."""
