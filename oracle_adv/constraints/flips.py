@@ -50,7 +50,7 @@ class Flips(AbstractConstraint):
         check_positive("count", count, or_zero=True)
         if not trees.is_traced(count) and np.any(np.asarray(count) % 1):
             raise ValueError(f"`count` is a whole number of entries, not a share, but is {count}.")
-        if not trees.is_traced((low, high)) and not np.less(low, high):
+        if not trees.is_traced((low, high)) and not np.asarray(low) < np.asarray(high):
             raise ValueError(f"`low` must be less than `high`, but they are {low} and {high}.")
         self.radius = trees.parameter(count)
         self.low = trees.parameter(low)

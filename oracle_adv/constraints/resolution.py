@@ -59,7 +59,7 @@ def _riskiest_rows(xs: PyTree[np.ndarray], radii: Float[np.ndarray, " batch"]) -
         return movable
     leaves = [leaf.reshape(len(leaf), -1) for leaf in integers.other_leaves(xs)]
     sizes = np.max([np.maximum(a.max(1, initial=0), -a.min(1, initial=0)) for a in leaves], axis=0)
-    by_risk = movable[np.argsort(-sizes[movable].astype(float) / radii[movable])]
+    by_risk = movable.take(np.argsort(-sizes.take(movable).astype(float) / radii[movable]))
     return np.resize(by_risk[:_TRIED], _TRIED)
 
 

@@ -19,7 +19,7 @@ def _number(value: float) -> str:
 
 def counted(number: ArrayLike, noun: str) -> str:
     """A number with its noun, which is in the plural unless the number is 1."""
-    return f"{amount(number)} {noun}{'' if np.all(np.equal(number, 1)) else 's'}"
+    return f"{amount(number)} {noun}{'' if np.all(np.asarray(number) == 1) else 's'}"
 
 
 def percentage(share: ArrayLike) -> str:

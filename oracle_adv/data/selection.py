@@ -50,7 +50,7 @@ class Selection:
 
         remaining = part.axes.replace("t", "").replace("1", "")
         ranks = ["scxyz?".index(letter) for letter in remaining]
-        array = array.transpose(np.argsort(ranks, stable=True))
+        array = array.transpose(np.argsort(ranks, stable=True).tolist())
         if "s" not in remaining:
             array = array[None]
         return array if np.array_equal(rows, sorted_rows) else array[order]

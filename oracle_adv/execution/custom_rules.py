@@ -42,7 +42,7 @@ def summarise_batching(source: Source, num_arguments: int) -> Summary | None:
 def _summarise_transformed(
     source: Source, num_arguments: int, transformation: Callable
 ) -> Summary | None:
-    shapes = list(map(like_variable, source.jaxpr.jaxpr.invars))
+    shapes = list(map(like_variable, source.jaxpr.invars))
     num_weights = len(shapes) - num_arguments
 
     def evaluate(weights: list[Array], arguments: list[Array]) -> list[Array]:

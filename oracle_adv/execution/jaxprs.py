@@ -15,7 +15,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from ..core import trees
 
@@ -105,19 +105,19 @@ class Summary:
 class Source:
     """A jaxpr as the key of a cache, which compares it with others by its contents."""
 
-    jaxpr: ClosedJaxpr = dataclasses.field(compare=False, repr=False)
+    jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
     summary: Summary = dataclasses.field(repr=False)
 
     @staticmethod
-    def of(jaxpr: ClosedJaxpr) -> Source:
+    def of(jaxpr: Jaxpr) -> Source:
         return Source(jaxpr, summarise(jaxpr))
 
 
 _SUMMARIES: weakref.WeakKeyDictionary[Any, Summary] = weakref.WeakKeyDictionary()
 
 
-def summarise(program: ClosedJaxpr | Jaxpr) -> Summary:
-    """The summary of a jaxpr. If it is closed, the values of its constants are part of that."""
+def summarise(program: Jaxpr) -> Summary:
+    """The summary of a jaxpr. The values of its constants are part of that."""
     if program not in _SUMMARIES:
         _SUMMARIES[program] = _Summariser().run(program)
     return _SUMMARIES[program]
@@ -140,11 +140,9 @@ class _Summariser:
         self.factorises_batch = False
         self.largest_bytes = 0
 
-    def run(self, program: ClosedJaxpr | Jaxpr) -> Summary:
-        is_closed = isinstance(program, ClosedJaxpr)
-        jaxpr = program.jaxpr if is_closed else program
+    def run(self, jaxpr: Jaxpr) -> Summary:
         structure = (
-            tuple(map(digest, program.consts)) if is_closed else (),
+            tuple(map(digest, jaxpr.consts)),
             self._define([*jaxpr.constvars, *jaxpr.invars]),
             *map(self._equation, jaxpr.eqns),
             self._read(jaxpr.outvars),
@@ -193,7 +191,7 @@ class _Summariser:
         return equation.primitive, equation.ctx, described, operands, self._define(equation.outvars)
 
     def _parameter(self, value: Any) -> Hashable:
-        if isinstance(value, ClosedJaxpr | Jaxpr):
+        if isinstance(value, Jaxpr):
             self.nested.append(summarise(value))
             return self.nested[-1]
         if isinstance(value, tuple | list):
@@ -211,7 +209,7 @@ def holds_host_call(equation: JaxprEqn) -> bool:
     """Whether there is a `HostCall` in one of the jaxprs inside this equation."""
 
     def holds(value: Any) -> bool:
-        if isinstance(value, ClosedJaxpr | Jaxpr):
+        if isinstance(value, Jaxpr):
             return summarise(value).has_host_call
         return isinstance(value, tuple | list) and any(map(holds, value))
 
@@ -229,7 +227,7 @@ def _raises_for_equinox(equation: JaxprEqn) -> bool:
     return inspect.getmodule(equation.params["callback"].callback_func) is _EQUINOX_ERRORS
 
 
-def expand(equation: JaxprEqn) -> ClosedJaxpr:
+def expand(equation: JaxprEqn) -> Jaxpr:
     """The operations inside one that JAX evaluates in Python, such as a Lineax solve."""
     implementation = functools.partial(equation.primitive.impl, **equation.params)
     return jax.make_jaxpr(implementation)(*map(like_variable, equation.invars))
@@ -248,10 +246,15 @@ def with_variables(
     equations: list[JaxprEqn],
     outputs: list[Any],
     constants: dict[Any, Any] | None = None,
-) -> ClosedJaxpr:
+) -> Jaxpr:
     """A jaxpr made of some of another's equations. `constants` maps variables to their values."""
     constants = constants or {}
     effects = frozenset().union(*(equation.effects for equation in equations))
     debug_info = original.debug_info.with_unknown_names()
-    jaxpr = Jaxpr(list(constants), inputs, outputs, equations, effects, debug_info)
-    return ClosedJaxpr(jaxpr, list(constants.values()))
+    values = list(constants.values())
+    return Jaxpr(list(constants), inputs, outputs, equations, effects, debug_info, consts=values)
+
+
+def constants_of(jaxpr: Jaxpr) -> dict[Any, Any]:
+    """The value of each of a jaxpr's constant variables."""
+    return dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))

@@ -6,7 +6,7 @@ The size of the inputs says little about that: eight parameters may be decoded t
 import math
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 
 from .jaxprs import summarise
 
@@ -33,7 +33,7 @@ def require_room(needed: int, device: Any) -> None:
         raise TooLargeError(needed / budget)
 
 
-def least_bytes(jaxpr: ClosedJaxpr) -> int:
+def least_bytes(jaxpr: Jaxpr) -> int:
     """The operand and the result of a program's largest operation, which is known before compiling.
 
     To tune its kernels for a GPU, XLA runs them. So merely compiling can exhaust the memory.

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 
 from ..core import trees
 from .custom_rules import summarise_batching, summarise_derivative
-from .jaxprs import Source, digest, with_variables
+from .jaxprs import Source, digest, like_variable, with_variables
 from .tracing import (
     AbstractStamped,
     Static,
@@ -54,7 +54,7 @@ class Snapshot(eqx.Module):
 
     def __call__(self, *args: PyTree[Array]) -> Any:
         jaxpr, arrays = self.program.source.jaxpr, [*self.arrays, *jax.tree.leaves(args)]
-        assert list(map(jnp.shape, arrays)) == [aval.shape for aval in jaxpr.in_avals]
+        assert list(map(jnp.shape, arrays)) == [like_variable(v).shape for v in jaxpr.invars]
         return self.program.outputs.fill(jaxpr_as_fun(jaxpr)(*arrays))
 
 
@@ -152,11 +152,11 @@ def _trace_afresh(static: Static, shapes: tuple) -> tuple[Source, Static, list[A
         fn, args = static.fill(list(arrays))
         return separate_arrays(fn(*args))
 
-    closed, (outputs, _) = jax.make_jaxpr(call, return_shape=True)(*shapes)
+    traced, (outputs, _) = jax.make_jaxpr(call, return_shape=True)(*shapes)
     jaxpr = with_variables(
-        closed.jaxpr,
-        inputs=[*closed.jaxpr.constvars, *closed.jaxpr.invars],
-        equations=closed.jaxpr.eqns,
-        outputs=closed.jaxpr.outvars,
+        traced,
+        inputs=[*traced.constvars, *traced.invars],
+        equations=traced.eqns,
+        outputs=traced.outvars,
     )
-    return Source.of(jaxpr), outputs, list(closed.consts)
+    return Source.of(jaxpr), outputs, list(traced.consts)

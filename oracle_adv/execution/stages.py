@@ -31,11 +31,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jaxtyping import Array
 
 from .devices import only_on
-from .jaxprs import Source, holds_host_call, is_host_call, like_variable, summarise, with_variables
+from .jaxprs import (
+    Source,
+    constants_of,
+    holds_host_call,
+    is_host_call,
+    like_variable,
+    summarise,
+    with_variables,
+)
 from .unfolding import UNFOLDINGS, unfold
 
 # The name of the calls that may be compiled as programs of their own.
@@ -67,9 +75,9 @@ def sharing_models() -> Iterator[None]:
 class _Compiled:
     """One compiled program. XLA works on it in the background until it is first called."""
 
-    def __init__(self, jaxpr: ClosedJaxpr, device: Any):
+    def __init__(self, jaxpr: Jaxpr, device: Any):
         sharding = only_on(device)
-        shapes = [like_variable(variable, sharding) for variable in jaxpr.jaxpr.invars]
+        shapes = [like_variable(variable, sharding) for variable in jaxpr.invars]
 
         def oracle_adv_stage(*arrays: Array) -> Sequence[Array]:  # Profiles show this name.
             return jaxpr_as_fun(jaxpr)(*arrays)
@@ -175,12 +183,11 @@ class _Stage(NamedTuple):
 class _Sequence:
     """The stages of one trace, which are run in order."""
 
-    def __init__(self, closed: ClosedJaxpr, device: Any):
-        jaxpr = closed.jaxpr
+    def __init__(self, jaxpr: Jaxpr, device: Any):
         self._inputs, self._outputs = jaxpr.invars, jaxpr.outvars
-        self._stages = _make_stages(closed, device)
+        self._stages = _make_stages(jaxpr, device)
 
-        constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        constants = constants_of(jaxpr)
         self._constants = {}
         for operand in [*self._outputs, *(v for stage in self._stages for v in stage.inputs)]:
             if isinstance(operand, Literal):
@@ -205,12 +212,12 @@ class _Sequence:
 Program = _Compiled | _HostLoop | _HostBranches | _OnHost | _Sequence
 
 
-def compile_in_stages(jaxpr: ClosedJaxpr, device: Any) -> Program:
+def compile_in_stages(jaxpr: Jaxpr, device: Any) -> Program:
     """A function from the jaxpr's inputs to its outputs. Stages seen before are not compiled."""
     return _plan(Source.of(jaxpr), device, _SHARES_MODELS.get())
 
 
-def compile_whole(jaxpr: ClosedJaxpr, device: Any) -> Program:
+def compile_whole(jaxpr: Jaxpr, device: Any) -> Program:
     """The same as one program, for work that is repeated too often to pay for the cuts."""
     return _compile(Source.of(jaxpr), device)
 
@@ -224,7 +231,7 @@ def forget_programs() -> None:
 @functools.lru_cache(maxsize=_KEPT_PROGRAMS)
 def _plan(source: Source, device: Any, shares_models: bool) -> Program:
     """`shares_models` is only part of the key. `_is_separate_call` reads it from the context."""
-    if any(map(_is_boundary, source.jaxpr.jaxpr.eqns)):
+    if any(map(_is_boundary, source.jaxpr.eqns)):
         return _Sequence(source.jaxpr, device)
     return _compile(source, device)
 
@@ -256,13 +263,12 @@ def _is_boundary(equation: JaxprEqn) -> bool:
     if is_host_call(equation) or _leads_to_host(equation):
         return True
     if equation.primitive.name == "while":
-        return any(map(_is_boundary, equation.params["body_jaxpr"].jaxpr.eqns))
+        return any(map(_is_boundary, equation.params["body_jaxpr"].eqns))
     return _is_separate_call(equation)
 
 
-def _make_stages(closed: ClosedJaxpr, device: Any) -> list[_Stage]:
-    jaxpr = closed.jaxpr
-    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+def _make_stages(jaxpr: Jaxpr, device: Any) -> list[_Stage]:
+    constants = constants_of(jaxpr)
     stages = []
     for equations, inputs, outputs in reversed(list(_runs_from_the_end(jaxpr))):
         first = equations[0]

@@ -5,22 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 from jaxtyping import Array
 
 from . import loops
-from .jaxprs import expand, like_variable, with_variables
+from .jaxprs import constants_of, expand, like_variable, with_variables
 
 
-def _scan_as_while(equation: JaxprEqn) -> ClosedJaxpr:
+def _scan_as_while(equation: JaxprEqn) -> Jaxpr:
     body, length, reverse = (equation.params[name] for name in ("jaxpr", "length", "reverse"))
 
     # The parameters that count the operands differ between versions of JAX, but the ranks tell too.
     def count_unstacked(outside: list[Any], inside: list[Any]) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
 
-    state_size = count_unstacked(equation.outvars, body.jaxpr.outvars)
-    items_start = count_unstacked(equation.invars, body.jaxpr.invars)
+    state_size = count_unstacked(equation.outvars, body.outvars)
+    items_start = count_unstacked(equation.invars, body.invars)
     state_start = items_start - state_size
 
     def in_order(stacks: Any) -> list[Array]:
@@ -38,7 +38,7 @@ def _scan_as_while(equation: JaxprEqn) -> ClosedJaxpr:
     return jax.make_jaxpr(scan)(*map(like_variable, equation.invars))
 
 
-UNFOLDINGS: dict[str, Callable[[JaxprEqn], ClosedJaxpr]] = {
+UNFOLDINGS: dict[str, Callable[[JaxprEqn], Jaxpr]] = {
     "jit": lambda equation: equation.params["jaxpr"],
     "custom_jvp_call": lambda equation: equation.params["call_jaxpr"],
     "custom_vjp_call": lambda equation: equation.params["call_jaxpr"],
@@ -48,15 +48,14 @@ UNFOLDINGS: dict[str, Callable[[JaxprEqn], ClosedJaxpr]] = {
 }
 
 
-def unfold(equation: JaxprEqn, outputs: list[Any]) -> ClosedJaxpr:
+def unfold(equation: JaxprEqn, outputs: list[Any]) -> Jaxpr:
     """A jaxpr from the inputs of one of the `UNFOLDINGS` to these of its outputs."""
-    closed = UNFOLDINGS[equation.primitive.name](equation)
-    jaxpr = closed.jaxpr
+    jaxpr = UNFOLDINGS[equation.primitive.name](equation)
     inside = dict(zip(equation.outvars, jaxpr.outvars, strict=True))
     return with_variables(
         jaxpr,
         inputs=jaxpr.invars,
         equations=jaxpr.eqns,
         outputs=[inside[variable] for variable in outputs],
-        constants=dict(zip(jaxpr.constvars, closed.consts, strict=True)),
+        constants=constants_of(jaxpr),
     )

@@ -279,7 +279,9 @@ def _as_shapes(output: PyTree) -> tuple[Any, tuple[tuple[int, ...], ...]]:
         return isinstance(node, tuple | list) and all(map(np.isscalar, node))
 
     def shape_of(leaf: Any) -> tuple[int, ...]:
-        shape = np.ravel(leaf).tolist() if np.isscalar(leaf) or is_shape(leaf) else leaf.shape
+        shape = (
+            np.asarray(leaf).ravel().tolist() if np.isscalar(leaf) or is_shape(leaf) else leaf.shape
+        )
         for length in shape:
             check_count("output", length)
         return tuple(shape)

@@ -59,7 +59,7 @@ def _tangent(
     if integers.has_any(x):
         v = jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), v)
     blank = jax.tree.map(lambda y: jnp.broadcast_to(zero.astype(y.dtype), y.shape), solution.value)
-    _, tangent = jax.lax.custom_linear_solve(
+    _, tangent = jax.lax.custom_linear_solve(  # pyright: ignore[reportGeneralTypeIssues]
         lambda pair: pair, (v, blank), solve=push_forward, transpose_solve=pull_back
     )
     return solution.value, tangent

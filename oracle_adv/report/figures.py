@@ -239,5 +239,5 @@ def _pair(part: Part, first: PyTree, second: PyTree, *, names: tuple[str, str]) 
 
 def _metric_figures(metric: JacobianError | OperatorNorm) -> Figures:
     # An iteration that did not converge has a failing status, but its value is a lower bound.
-    failed = np.isnan(metric.value)
+    failed = np.isnan(np.asarray(metric.value))
     return {"mean": valid_mean(metric.value, failed), "exact": bool(metric.exact.all())}

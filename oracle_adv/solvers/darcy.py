@@ -107,7 +107,7 @@ class Darcy(AbstractJaxOracle, AbstractGridOracle):
             raise ValueError(
                 f"`source` must be a number or have shape {self.shape}, not {self.source.shape}."
             )
-        if not trees.is_traced(self.source) and not np.isfinite(self.source).all():
+        if not trees.is_traced(self.source) and not np.isfinite(np.asarray(self.source)).all():
             raise ValueError("`source` contains NaN or infinity.")
 
     @property

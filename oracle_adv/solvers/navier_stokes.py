@@ -93,7 +93,7 @@ class NavierStokes(AbstractSpectralPDE):
             return
         if self.forcing.shape != self.shape:
             raise ValueError(f"`forcing` has shape {self.forcing.shape}, not {self.shape}.")
-        if not trees.is_traced(self.forcing) and not np.isfinite(self.forcing).all():
+        if not trees.is_traced(self.forcing) and not np.isfinite(np.asarray(self.forcing)).all():
             raise ValueError("`forcing` contains NaN or infinity.")
 
     def linear(self, grid: FourierGrid) -> Float[Array, "kx ky"]:

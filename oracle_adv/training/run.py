@@ -152,7 +152,7 @@ class Run:
         with self.account.charging(limit=self.limits.solves_left(self.spent)) as charge:
             self.state, report = train_step(self.trainer, self.state, batch, span)
             report = self.pool.record_step(rows, report)  # It waits for the step to end.
-        diverged = ~np.isfinite(report.loss) | (report.status == Status.MODEL_NONFINITE)
+        diverged = ~np.isfinite(np.asarray(report.loss)) | (report.status == Status.MODEL_NONFINITE)
         if diverged.any():
             raise self._divergence(where=f", at sample {rows[diverged.argmax()]}")
 

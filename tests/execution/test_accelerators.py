@@ -26,7 +26,7 @@ def as_on_a_gpu(monkeypatch):
 
 def inverse_real_inputs(fn, *args):
     """What each inverse real FFT of a function receives, with the length of its last axis."""
-    closed = jax.make_jaxpr(fn)(*args)
+    traced = jax.make_jaxpr(fn)(*args)
     found = []
 
     def evaluate(jaxpr, constants, *arguments):
@@ -40,14 +40,14 @@ def inverse_real_inputs(fn, *args):
             if parameters.get("fft_type") == jax.lax.FftType.IRFFT:
                 found.append((np.asarray(operands[0]), parameters["fft_lengths"]))
             if "jaxpr" in parameters:
-                results = evaluate(parameters["jaxpr"].jaxpr, parameters["jaxpr"].consts, *operands)
+                results = evaluate(parameters["jaxpr"], parameters["jaxpr"].consts, *operands)
             else:
                 results = equation.primitive.bind(*operands, **parameters)
                 results = results if equation.primitive.multiple_results else [results]
             values.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
-    evaluate(closed.jaxpr, closed.consts, *args)
+    evaluate(traced, traced.consts, *args)
     return found
 
 
