@@ -142,7 +142,8 @@ class _Summariser:
 
     def run(self, jaxpr: Jaxpr) -> Summary:
         structure = (
-            tuple(map(digest, jaxpr.consts)),
+            # Equinox leaves tracers on the jaxpr of a closure, and passes their values as operands.
+            tuple(None if trees.is_traced(value) else digest(value) for value in jaxpr.consts),
             self._define([*jaxpr.constvars, *jaxpr.invars]),
             *map(self._equation, jaxpr.eqns),
             self._read(jaxpr.outvars),

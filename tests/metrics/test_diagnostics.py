@@ -73,6 +73,7 @@ def test_a_sweep_keeps_a_smaller_radius_result_where_that_is_larger(transform):
         small,
         inputs=small.inputs + 1,
         error=small.error * np.float32([0.5, 2, 0.5]),
+        objective=small.objective * np.float32([0.5, 2, 0.5]),
         status=np.int32([0, 0, oa.Status.FAILED]),
         num_solves=np.int32([7, 7, 7]),
     )
