@@ -1,3 +1,4 @@
+import collections
 import os
 import tempfile
 from pathlib import Path
@@ -26,6 +27,30 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="Run every case of the slow tests.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked `slow(keep=...)`, runs only the cases that this names or counts."""
+    if config.getoption("--exhaustive"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow"):
+            cases[item.parent, item.originalname].append(item)
+    dropped = set()
+    for family in cases.values():
+        keep = family[0].get_closest_marker("slow").kwargs.get("keep", 0)
+        if isinstance(keep, int):
+            kept = [family[i] for i in np.linspace(0, len(family) - 1, keep).astype(int)]
+        else:
+            kept = [item for item in family if item.callspec.id in keep]
+        dropped |= set(family) - set(kept)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture

@@ -145,6 +145,7 @@ def test_generate_train_and_gate(project, capsys, monkeypatch):
     assert json.loads((project / "report/audit.json").read_text())["dataset_check"]
 
 
+@pytest.mark.slow
 def test_two_files_of_one_name_stay_apart(project, capsys):
     for folder, factor in (("old", 2.002), ("new", 10)):
         (project / folder).mkdir()
@@ -303,7 +304,8 @@ def test_a_second_command_reads_its_programs_from_the_cache(cache_folder, capsys
     programs, used = read_files(cache_folder, "*-cache"), read_files(cache_folder, "*-atime")
     generate_afresh()
     assert programs and read_files(cache_folder, "*-cache") == programs
-    stamp = max(programs, key=lambda name: len(programs[name])).replace("-cache", "-atime")
+    stages = [name for name in programs if "oracle_adv_stage" in name]
+    stamp = max(stages, key=lambda name: len(programs[name])).replace("-cache", "-atime")
     assert (cache_folder / stamp).read_bytes() != used[stamp]
     assert not capsys.readouterr().err
 

@@ -20,6 +20,7 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+@pytest.mark.slow(keep=["four devices"])
 @pytest.mark.parametrize("processes", [1, 2], ids=["four devices", "two processes"])
 def test_results_match_one_device(processes, expected, tmp_path, monkeypatch):
     monkeypatch.setattr("oracle_adv.training.checkpoint._PAUSE", 0)

@@ -30,6 +30,9 @@ def run(code, folder, **variables):
 PAGES = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")])
 
 
+@pytest.mark.slow(
+    keep=["audit.md", "constraints.md", "costly.md", "data.md", "index.md", "models.md"]
+)
 @pytest.mark.parametrize("path", [p for p in PAGES if code_in(p)], ids=lambda path: path.name)
 def test_a_page_runs_and_prints_no_nan(path, tmp_path):
     assert "nan" not in run(code_in(path), tmp_path)
@@ -41,6 +44,7 @@ def test_the_readme_example_finds_errors_and_removes_them(tmp_path):
     assert before > 2 * clean and after < 0.7 * before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

@@ -84,6 +84,7 @@ DOUBLES = cases(st.just(np.float64))
 needs_x64 = pytest.mark.skipif(not jax.config.jax_enable_x64, reason="needs float64")
 
 
+@pytest.mark.slow(keep=["darcy"])
 @pytest.mark.parametrize(
     ("oracle", "shape"),
     [
@@ -131,6 +132,7 @@ def test_first_variation_10(case):
     assert np.vdot(g, h) == pytest.approx(slope, abs=10 * case.tolerance)
 
 
+@pytest.mark.slow
 @needs_x64
 @examples(10)
 @given(DOUBLES)
@@ -141,6 +143,7 @@ def test_small_budget_limit_16_93(case):
     assert gap((result.inputs - case.xs[:1]) / 1e-6, local.direction) < 1e-3
 
 
+@pytest.mark.slow
 @examples(8)
 @given(cases())
 def test_full_minus_stopped_gradient_25(case):
@@ -193,6 +196,7 @@ def test_local_quadratics_29(case):
         assert abs(rise - linear - quadratic) < 1e-3 * size
 
 
+@pytest.mark.slow
 @examples(6)
 @given(cases())
 def test_batch_independence_61(case):
@@ -213,6 +217,7 @@ def test_adjoint_only_route_66(case):
     assert gap(case.raw_step(oa.Discrepancy(), oracle), case.g) < case.tolerance
 
 
+@pytest.mark.slow
 @examples(8)
 @given(cases())
 def test_singular_expansion_96_98(case):
@@ -224,6 +229,7 @@ def test_singular_expansion_96_98(case):
     assert oa.direction_similarity(g, top.right[:, 0])[0] == pytest.approx(share, abs=1e-4)
 
 
+@pytest.mark.slow
 @examples(10)
 @given(SEEDS, DTYPES, st.sampled_from([1, 3]))
 def test_checkpointed_gradients_are_the_plain_ones(seed, dtype, checkpoints):

@@ -107,6 +107,7 @@ def names_in(folder):
     return {path.name for path in Path(folder).iterdir()}
 
 
+@pytest.mark.slow(keep=2)
 @posix_only
 @pytest.mark.parametrize(
     ("line", "pairs_file", "moments"),

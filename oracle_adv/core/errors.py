@@ -53,3 +53,7 @@ class AlreadyExists(ArgumentError, FileExistsError):
         # `OSError` would read several parts as an error number, its text and a file name.
         super().__init__()
         self.args = parts
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        # Dask's way of pickling errors calls `__new__`, which fails with these two bases.
+        return type(self), self.args

@@ -23,6 +23,7 @@ def names(result):
     return [oa.Status(code).name for code in result.status.tolist()]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "rule", [None, oa.Add(0.1), oa.Add(0.1, False), oa.Replace(), oa.Adam(0.1)]
 )
@@ -47,6 +48,7 @@ def test_a_bad_warm_start_never_ends_below_the_clean_error(key):
     assert np.all(result.error >= result.clean_error)
 
 
+@pytest.mark.slow(keep=["f32"])
 def test_samples_do_not_affect_each_other(dtype, key):
     xs, keys = XS.astype(dtype), jax.random.split(key, 5)
 
@@ -77,6 +79,7 @@ def test_under_vmap_over_radii(key):
     assert gap(jax.vmap(run)(jnp.array([0.1, 0.3])).error[1], run(0.3).error) < 1e-5
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("rule", [None, oa.Add(0.1), oa.Replace(), oa.Accumulate()])
 def test_tiny_errors_give_the_same_perturbation(rule, key):
     def attacked(size):
@@ -88,6 +91,7 @@ def test_tiny_errors_give_the_same_perturbation(rule, key):
     assert gap(np.float64(tiny.error) * 1e20, plain.error) < 1e-4
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("model", [jnp.round, lambda x: jax.lax.stop_gradient(wavy(x))])
 @pytest.mark.parametrize("objective", [oa.Discrepancy(), oa.ModelChange()])
 def test_a_model_without_a_gradient_does_not_read_as_robust(model, objective, key):
@@ -235,6 +239,7 @@ def test_too_few_solves_carries_its_argument(key):
     assert Argument("max_solves", 1) in raised.value.args
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [oa.Discrepancy(), oa.ModelChange()])
 def test_a_history_does_not_set_off_debug_nans(objective, key):
     def run(xs):
@@ -286,6 +291,7 @@ class TestWithoutAVjp:
             assert result.num_solves.tolist() == [solves] * 5
         assert exact.gradient == "exact" and black_box.calls.forward == 5 * (4 * 7 + 1)
 
+    @pytest.mark.slow
     def test_data_with_a_large_mean(self, key):
         def gain(mean):
             def model(x):
@@ -299,6 +305,7 @@ class TestWithoutAVjp:
 
         assert gain(1000.0) > 0.8 * gain(0.0)
 
+    @pytest.mark.slow(keep=1)
     @pytest.mark.parametrize("limit", [12, 100])
     def test_max_solves_holds(self, limit, key):
         oracle, xs = NumpyOracle(has_vjp=False), np.float32([smooth_noise(0, 64)])
@@ -316,6 +323,7 @@ class TestWithoutAVjp:
         assert gap(lent.error, oa.attack(wavy, TANH, XS, BALL, key=key, steps=4).error) < 1e-5
 
 
+@pytest.mark.slow
 def test_verification_tells_the_solvers_error_from_the_models(key):
     xs = np.float32([smooth_noise(seed, 32, 0.08) for seed in range(3)])
     oracle = oa.Burgers(32, viscosity=0.01, grid_tolerance=None)

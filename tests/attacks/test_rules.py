@@ -31,6 +31,7 @@ def into_ball(d, radius=0.5):
     return d * min(1, radius / np.linalg.norm(d))
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize(
     ("rule", "p", "update"),
     [

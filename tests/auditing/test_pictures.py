@@ -26,6 +26,7 @@ def labels_fit(figure):
     return True
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     ("shape", "panels"),
     [((), 4), ((7,), 4), ((6, 3), 4), ((2, 64), 4), ((9, 8), 5), ((8, 7, 6), 5)],

@@ -55,6 +55,7 @@ def audit(model, xs=XS[:16], **options):
     return oa.audit(model, oracle, xs, oa.LpBall(RADIUS), **options)
 
 
+@pytest.mark.slow(keep=["0", "1", "2", "3", "4"])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_planted_error_of_twice_the_limit_fails_and_the_model_without_it_passes(seed):
     rng = np.random.default_rng(seed)

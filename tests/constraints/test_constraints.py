@@ -47,6 +47,7 @@ def test_steepest_directions_attain_the_dual_norm(p, size, rng):
     assert direction @ g == pytest.approx(np.linalg.norm(g, dual), rel=1e-5)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("p", EXPONENTS)
 @pytest.mark.parametrize("rule", [oa.Add(8.0), None], ids=["ten radii", "default"])
 def test_huge_steps_from_a_random_start_stay_feasible(p, rule, key, rng):

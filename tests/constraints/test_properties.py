@@ -66,6 +66,7 @@ def entries(x):
     return jnp.concatenate(jax.tree.leaves(x))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "rule",
     [

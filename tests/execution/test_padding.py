@@ -20,6 +20,7 @@ ORACLES = {
 }
 
 
+@pytest.mark.slow(keep=["black box"])
 @pytest.mark.parametrize("name", ORACLES)
 def test_debug_nans_is_quiet_on_healthy_input(name):
     oracle = ORACLES[name]

@@ -46,6 +46,7 @@ print(len(results))
 """
 
 
+@pytest.mark.slow
 def test_placed_and_sharded_arrays_give_the_results_of_plain_ones():
     printed = subprocess.check_output(
         [sys.executable, "-c", PROGRAM], cwd=Path(__file__).parents[1]

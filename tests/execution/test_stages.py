@@ -22,6 +22,7 @@ JOBS = {
 }
 
 
+@pytest.mark.slow(keep=["attack-host", "1-to-2 norm-JAX"])
 @pytest.mark.parametrize("oracle", [BURGERS, NumpyOracle(has_vjp=False)], ids=["JAX", "host"])
 @pytest.mark.parametrize("job", JOBS)
 def test_a_plain_call_agrees_with_one_under_jit(job, oracle):
@@ -47,6 +48,7 @@ def test_the_checks_and_the_metrics_share_each_call_of_the_solver(monkeypatch):
     assert len(solvers) == 4  # The solve, the two halves of the VJP, and the JVP.
 
 
+@pytest.mark.slow
 def test_a_second_audit_compiles_nothing():
     def audit():
         return oa.audit(lambda x: x / 2, BURGERS, XS, BALL, steps=3, progress=False).worst_error

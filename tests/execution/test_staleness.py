@@ -197,6 +197,7 @@ ORACLES = {
 }
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", ORACLES)
 def test_a_change_shows_in_every_kind_of_oracle(name):
     oracle, xs = ORACLES[name], np.ones((3, 8), np.float32)

@@ -47,6 +47,7 @@ def rollout_case():
     return lambda frames: frames[0] * frames[1], oracle, np.linspace(0.1, 2, 9)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     ("case", "of"),
     [
@@ -121,6 +122,7 @@ def test_lanczos_needs_under_half_the_products_on_close_values():
     assert np.all(lanczos.status == oa.Status.NOT_CONVERGED) and not lanczos.exact.any()
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("has_vjp", [True, False])
 def test_missing_derivatives_become_finite_differences(has_vjp, dtype):
     model, _, _ = linear_pair(0, 5, 5, dtype)

@@ -97,6 +97,7 @@ class Model(Linear):
         return super().__call__(x.reshape(8))
 
 
+@pytest.mark.slow(keep=["borrowed-black box", "rollout-implicit", "resampled rollout-equation"])
 @pytest.mark.parametrize(("wrapper", "solver"), CASES)
 def test_a_composition_gives_the_closed_form_everywhere(wrapper, solver):
     wrap, reads_frame = WRAPPERS[wrapper]
@@ -143,6 +144,7 @@ class Features(oa.AbstractJaxOracle):
         return 2 * x, value
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "oracle", [Features(), oa.BorrowedGradient(Features(), oa.FunctionOracle(jnp.sin))]
 )
@@ -169,6 +171,7 @@ def test_wrappers_keep_what_they_wrap():
     assert rollout(borrowed(noisy)).noise == 1e-3
 
 
+@pytest.mark.slow
 def test_a_wrapped_search_uses_the_approximation_and_labels_with_true_frames():
     task = oa.Rollout(SOLVERS["equation"](), inputs=[1], target=2, approximate=[1])
     plain, *wrapped = (

@@ -42,6 +42,7 @@ PATHS = {
 }
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize(("detach", "approximate", "stop"), PATHS.values(), ids=PATHS)
 def test_each_gradient_path_matches_a_plain_composition(detach, approximate, stop, key):
     clean, start = plain_frames(X), X + np.float32(0.05)
@@ -101,6 +102,7 @@ def test_both_derivative_modes_with_several_targets():
     assert gap(only_inputs(oracle), only_inputs(plain)) < 1e-5
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     ("objective", "detach", "forward", "adjoint"),
     [

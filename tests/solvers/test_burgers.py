@@ -32,6 +32,7 @@ def test_fourth_order_in_time(x64):
     assert np.log2(gap(coarse[0], fine) / gap(coarse[1], fine)) == pytest.approx(4, abs=0.2)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("n", [96, 99])
 def test_a_fixed_step_is_the_scheme_of_exponax(n, dtype, rng):
     x = (smooth_noise(1, n) + 0.05 * rng.normal(size=n)).astype(dtype)
@@ -58,6 +59,7 @@ def test_the_values_in_the_papers_logs(dt):
     np.testing.assert_allclose(np.sqrt(np.mean(ys**2, 1)), [0.622607, 0.566784], atol=3e-5)
 
 
+@pytest.mark.slow(keep=["256-0.004"])
 @pytest.mark.parametrize(("n", "viscosity"), [(1024, 1e-3), (256, 4e-3)])
 def test_default_steps_hold_on_rough_and_large_inputs(n, viscosity, x64, rng):
     x = np.arange(n) / n
@@ -81,6 +83,7 @@ def test_default_steps_hold_on_rough_and_large_inputs(n, viscosity, x64, rng):
     assert steps[0] < 125 and steps[4] > 4 * steps[0]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("n", "dt"), [(64, None), (63, None), (64, 0.013)])
 def test_derivatives(n, dt, x64):
     oracle, x = oa.Burgers(n, viscosity=0.01, time=0.3, dt=dt), smooth_noise(2, n, 0.05)
@@ -88,6 +91,7 @@ def test_derivatives(n, dt, x64):
     check_derivatives(oracle, x, v=(-1.0) ** np.arange(n) + 1e-3, step=1e-4, tolerance=1e-5)
 
 
+@pytest.mark.slow(keep=1)
 def test_the_gradient_is_close_to_that_of_the_converged_solve(dtype, rng):
     x, v = smooth_noise(3, 128).astype(dtype), rng.normal(size=128).astype(dtype)
     check_dot_product(SMALL, x, v, *SMALL.jvp(x, v), tolerance=1e-5)

@@ -55,6 +55,7 @@ def test_a_manufactured_solution_converges_at_second_order():
     assert np.log2(error(17) / error(33)) == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.slow(keep=1)
 def test_derivatives(x64):
     check_derivatives(oa.Darcy(20), np.float64(binary(20)), step=1e-4)
 
@@ -97,6 +98,7 @@ def name_of(solver):
     return type(solver).__name__
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("solver", LINEAX_SOLVERS, ids=name_of)
 def test_any_lineax_solver_matches_a_sparse_direct_solve(solver, dtype):
     xs = np.stack([binary(17), binary(17, 1, 100)]).astype(dtype)

@@ -45,6 +45,7 @@ def test_the_sign_of_the_advection():
     )
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("n", [32, 35, 7])
 def test_a_fixed_step_is_the_scheme_of_exponax(n, dtype):
     w = 10 * vorticity(n, dtype)
@@ -55,6 +56,7 @@ def test_a_fixed_step_is_the_scheme_of_exponax(n, dtype):
     assert gap(oracle(w), expected) < (2e-5 if dtype is np.float32 else 1e-11)
 
 
+@pytest.mark.slow
 def test_default_steps_hold_to_the_papers_final_time(x64):
     w, cotangent = vorticity(64), vorticity(64, seed=1)
     oracle = oa.NavierStokes(64, viscosity=1e-4)
@@ -65,6 +67,7 @@ def test_default_steps_hold_to_the_papers_final_time(x64):
     assert oracle.num_steps(w) < 400
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("n", [16, 15])
 def test_derivatives(n, x64):
     oracle = oa.NavierStokes(n, viscosity=1e-3, time=2.0, grid_tolerance=None)

@@ -78,6 +78,7 @@ def test_kuramoto_sivashinsky_matches_exponax_and_stays_real(x64, key):
     )
 
 
+@pytest.mark.slow
 def test_two_species_in_three_dimensions(x64, rng):
     oracle = Brusselator(8, length=1.0, time=1.0)
     uniform = np.ones(oracle.shape) * np.reshape([1.5, 2.0], (2, 1, 1, 1))
@@ -158,6 +159,7 @@ def bump(shape, dtype):
     return (2 * np.prod(sines, axis=0)).astype(dtype)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("shape", [(40,), (48, 48)], ids=["dense", "matrix-free"])
 @pytest.mark.parametrize("unit", [1.0, 1e-9])
 def test_an_implicit_oracle_finds_the_root_in_any_units(shape, unit, dtype, rng):

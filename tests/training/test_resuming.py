@@ -172,6 +172,7 @@ SOURCES_WITH_A_CLOSURE = {
 }
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", SOURCES_WITH_A_CLOSURE)
 def test_a_changed_closure_in_a_source_is_refused(name, tmp_path):
     def run(number):
