@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROGRAM = """
 import conftest, jax
 jax.config.update("jax_num_cpu_devices", 2)
