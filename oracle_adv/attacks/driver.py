@@ -17,6 +17,7 @@ from ..execution.chunks import map_samples
 from ..execution.devices import Devices
 from ..execution.snapshots import Stamped
 from ..execution.tracing import trace_scope
+from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 from .adaptive import Adaptive
@@ -75,7 +76,8 @@ def attack(
             search starts from `xs`.
         max_solves: The most solver calls for each sample. By default there is no limit, except
             where the gradient needs finite differences. A step then costs up to 25 solves, and
-            the default is 500 unless `steps` is given.
+            the default is 500 unless `steps` is given. In a `Rollout` of an `ExternalOracle`, a
+            limit that you give counts each call of your function, and so does `num_solves`.
         output_scale: Divides the model's output minus the oracle's, for outputs of mixed units.
             It is a number, or is shaped like one output. By default nothing is scaled.
         history: Whether to record the path of the search in `result.history`. If the objective
@@ -90,6 +92,7 @@ def attack(
     keys = sample_keys(key, batch_size(xs, "xs"))
     if init is not None:
         init = as_batch_like(init, xs, "init")
+    calls_per_solve = tasks.calls_per_solve(oracle)
     search = plan_search(
         prepare_operator(ErrorOperator(model, oracle, output_scale), xs),
         Discrepancy() if objective is None else objective,
@@ -97,6 +100,7 @@ def attack(
         size=num_floats(xs),
         steps=steps,
         max_solves=max_solves,
+        calls_per_solve=calls_per_solve,
         warm_start=init is not None,
         history=history,
     )
@@ -104,6 +108,8 @@ def attack(
         search, constraint, xs, radii, keys, init, chunk_size=chunk_size, devices=devices
     )
     check_results(oracle, result.status)
+    if calls_per_solve > 1:
+        result = trees.replace(result, num_solves=calls_per_solve * result.num_solves)
     return result
 
 
@@ -149,13 +155,15 @@ def plan_search(
     size: int,
     steps: int | None,
     max_solves: int | None = None,
+    calls_per_solve: int = 1,
     warm_start: bool = False,
     history: bool = False,
 ) -> Search:
     """Chooses the number of steps, and of finite differences in each, to fit `max_solves`.
 
     `size` is the number of entries that can change, and `warm_start` says whether the search will
-    be given an `init`. The other arguments are those of `attack`.
+    be given an `init`. Each solve takes `calls_per_solve` of the `max_solves`. The other arguments
+    are those of `attack`.
     """
     check_type("objective", objective, AbstractObjective, "Discrepancy()")
     check_type("rule", rule, AbstractRule, "Add(0.05)")
@@ -167,21 +175,21 @@ def plan_search(
     landscape = Landscape(error, objective, directions=min(size, DEFAULT_DIRECTIONS))
     estimates_by_solving = landscape.solves > 1
     if estimates_by_solving and max_solves is None and steps is None:
-        max_solves = DEFAULT_ESTIMATE_SOLVES
+        max_solves = DEFAULT_ESTIMATE_SOLVES * calls_per_solve
 
     if max_solves is not None:
         # Besides the steps, one solve labels the result, and the clean input may need its own.
         fixed_solves = 2 if solves_clean_first(landscape, warm_start) else 1
-        step_solves = max_solves - fixed_solves
+        step_solves = max_solves // calls_per_solve - fixed_solves
         if estimates_by_solving:
             affordable = max(step_solves // _FEWEST_STEPS - 1, _FEWEST_DIRECTIONS)
             directions = min(landscape.directions, affordable)
             landscape = Landscape(error, objective, directions=directions)
         if step_solves < landscape.solves:
+            fewest = calls_per_solve * (fixed_solves + landscape.solves)
             raise ArgumentError(
                 Argument("max_solves", max_solves),
-                f" is too few: this attack needs at least {fixed_solves + landscape.solves} "
-                "solves a sample.",
+                f" is too few: this attack needs at least {fewest} solves a sample.",
             )
         if landscape.solves > 0:
             most_steps = step_solves // landscape.solves

@@ -150,3 +150,19 @@ def test_a_failed_frame_fails_the_rollout():
 def test_bad_frames(options, message):
     with pytest.raises(ValueError, match=message):
         oa.Rollout(oa.FunctionOracle(step), **options)
+
+
+def test_an_attack_counts_each_step_of_an_external_rollout(key):
+    calls = []
+
+    def halve(x):
+        calls.append(x)
+        return 0.5 * x
+
+    stepper = oa.ExternalOracle(halve, lambda x, w: 0.5 * w)
+    task, xs = oa.Rollout(stepper, inputs=[0], target=5), np.float32([[1, 2, 3]])
+    case = (lambda frames: frames[0], task, xs, oa.LpBall(0.1))
+    result = oa.attack(*case, key=key, max_solves=24)
+    assert result.ok.all() and len(calls) == result.num_solves[0] == 20
+    with pytest.raises(ValueError, match="at least 10 solves"):
+        oa.attack(*case, key=key, max_solves=9)
