@@ -12,9 +12,9 @@ from ..core.arguments import check_count
 from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 from .arguments import as_single_key, choose_source
-from .pool import Pool
+from .pool import Pool, Rows
 from .samples import Samples
-from .sources import AbstractSource
+from .sources import AbstractSource, Reuse
 from .step import Trainer, draw_pairs
 
 Batch = tuple[PyTree[np.ndarray], PyTree[np.ndarray]]
@@ -46,7 +46,7 @@ def attacked_batches(
         constraint: How far inputs may move.
         key: One random key, for the order of the samples and for the source.
         epochs: The passes over `xs`; by default 1. Ask for all of them in one call: the default
-            source starts from the clean inputs, and builds its attack up from epoch to epoch.
+            source builds its attack up from epoch to epoch, and its first costs two solves a pair.
         batch_size: The most pairs in each batch. The default is 16.
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
     """
@@ -72,6 +72,8 @@ def _batches(
         shuffle = pool.shuffle(key, epoch)
         for start in range(0, pool.samples.size, pool.rows_per_step):
             rows = shuffle.order[start : start + pool.rows_per_step]
+            if epoch == 1 and isinstance(trainer.source, Reuse):
+                _take_first_step(trainer, model, pool, rows, key=key)
             draw = draw_pairs(trainer, model, pool.seeds(rows, shuffle))
             pairs = pool.record_draw(rows, draw).pair
             if pairs.ok.any():
@@ -79,3 +81,12 @@ def _batches(
         num_failed += pool.report_failures(
             shuffle.order, epoch=epoch, warned=num_failed > 0, stacklevel=2
         )
+
+
+def _take_first_step(
+    trainer: Trainer, model: Callable, pool: Pool, rows: Rows, *, key: PRNGKeyArray
+) -> None:
+    """Moves these samples off their clean inputs, which is all that `Reuse` first draws."""
+    always_moving = trees.replace(trainer, source=Reuse(reset=0.0))
+    seeds = pool.seeds(rows, pool.shuffle(key, epoch=0))
+    pool.record_draw(rows, draw_pairs(always_moving, model, seeds))

@@ -135,3 +135,14 @@ def test_attacked_batches_report_failures_as_train_does():
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(RuntimeError, match="Nothing to train on in epoch 1: 4 of 4"):
         list(oa.attacked_batches(MODEL, oracle, xs + 99, oa.LpBall(0.5), **options))
+
+
+def test_attacked_batches_are_attacked_by_default():
+    ((inputs, labels),) = oa.attacked_batches(
+        MODEL, ORACLE, XS[:4], oa.LpBall(0.1), key=QUIET["key"]
+    )
+    distances = np.linalg.norm(inputs[:, None] - XS[:4], axis=2)
+    clean = XS[distances.argmin(axis=1)]
+    assert np.all((distances.min(axis=1) > 0.01) & (distances.min(axis=1) < 0.1001))
+    errors = np.linalg.norm(jax.vmap(MODEL)(inputs) - labels, axis=1)
+    assert np.all(errors > oa.generalisation_error(MODEL, ORACLE, clean).norm)
