@@ -1,58 +1,182 @@
 """A PyTorch module as a JAX callable."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..core import integers, trees
+from ..core.batches import finite_rows
 from ..core.errors import Argument, ArgumentError
-from ..core.extras import require_extra
-from ..core.frameworks import is_torch
+from ..oracles.bridges import AbstractBridgedModel
 from ..oracles.protocol import AbstractOracle, prepare
 from .calls import Caller
-from .host import Host
+from .host import Batch, Host, Mask, Request, Statuses
 from .oracle import ExternalOracle
+from .torch_autograd import Autograd, Graph
+from .torch_calls import TorchCall
+from .torch_checks import Faults, Trial
 from .workers import Functions, InThisThread
 
 
-class TorchModel(eqx.Module):
-    """Runs a PyTorch module for attacks and metrics, with its own autograd for derivatives.
+class TorchModel(AbstractBridgedModel):
+    """Runs a PyTorch module for attacks, metrics and training, with its own autograd.
 
     The module runs in evaluation mode, on its own device and in its own dtype, with the weights
-    that it has at that moment. Its mode and its `.grad`s are left as they were. To harden it, see
-    [`attacked_batches`][oracle_adv.attacked_batches].
+    that it has at that moment. Its mode and its `.grad`s are left as they were, and
+    [`train`][oracle_adv.train] works on a copy.
+
+    It is tested on its first input. A module that is random, or that mixes the samples of a batch,
+    is refused. If autograd's derivative is missing or wrong, a warning says so, and attacks and
+    metrics use finite differences.
 
     Args:
-        module: A module or a function, from a batch of tensors to a batch of tensors. It must
-            treat each sample alone. One sample here is what follows its batch axis.
+        module: A module, one of its methods or a function, from a batch of tensors to a batch of
+            tensors. One sample here is what follows its batch axis. A function cannot be trained.
         add_channel: Whether the module has a channel axis of length 1, after the batch axis of
             its input and output, that your samples lack.
+        args: Further arguments, the same in every call, which follow the input.
+        kwargs: Further keyword arguments, the same in every call.
+        unpack: Whether an input that is a dictionary is passed as keywords, and one that is a
+            tuple as several arguments. By default it is passed as one argument.
+        output: The key or the index of the prediction in the module's result, or a list of keys.
+            By default the whole result is the prediction.
+        processor: A `DataProcessor` of `neuraloperator`, to apply before and after the module.
+        batched: Whether the module may be given many samples at once, as by default. Otherwise
+            each sample is a batch of one.
     """
 
-    bridge: ExternalOracle
+    bridge: "_Bridge"
 
-    def __init__(self, module: Callable, *, add_channel: bool = False):
+    def __init__(
+        self,
+        module: Callable,
+        *,
+        add_channel: bool = False,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        unpack: bool = False,
+        output: str | int | list[str] | None = None,
+        processor: Any = None,
+        batched: bool = True,
+    ):
         if not callable(module):
             raise TypeError(f"`module` must be callable, but is a {type(module).__name__}.")
-        self.bridge = _Bridge(_Runner(module, add_channel))
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"`args` must be a tuple, but is a {type(args).__name__}.")
+        call = TorchCall(
+            module=module,
+            add_channel=add_channel,
+            args=tuple(args),
+            kwargs=dict(kwargs or {}),
+            unpack=unpack,
+            output=output,
+            processor=processor,
+            batched=batched,
+        )
+        self.bridge = _Bridge(call)
+
+    @property
+    def module(self) -> Any:
+        """The module, the method or the function that this model runs."""
+        return self.bridge.host.autograd.call.module
+
+    @property
+    def is_tested(self) -> bool:
+        return self.bridge.host.is_tested
+
+    @property
+    def has_vjp(self) -> bool:
+        return self.bridge.host.faults.vjp is None
+
+    @property
+    def has_jvp(self) -> bool:
+        return self.bridge.host.faults.jvp is None
 
     def __call__(self, x: PyTree[Array]) -> PyTree[Array]:
         """The prediction for one sample. It composes with `jit`, `vmap`, `grad` and `jvp`."""
         return self.bridge(x)
 
 
+def autograd_of(model: TorchModel) -> Autograd:
+    """What runs the model's module."""
+    return model.bridge.host.autograd
+
+
+def copy_of(model: TorchModel) -> TorchModel:
+    """A model that runs a copy of this one's network."""
+    return TorchModel(**vars(autograd_of(model).call.copy()))
+
+
+class _TestingHost(Host):
+    """Tests the module on its first input, and gives no derivative that failed the test."""
+
+    def __init__(self, autograd: Autograd):
+        functions = Functions(autograd.forward, autograd.record, self._vjp, self._jvp)
+        super().__init__(Caller(InThisThread(functions), batched=True, dtype=None), memory=None)
+        self.autograd = autograd
+        self.is_tested = False
+        self.faults = Faults()
+
+    def answer(
+        self, request: Request, wanted: Mask, xs: Batch, *more: Batch, **keywords: Any
+    ) -> tuple[Batch, Statuses]:
+        with self._lock:
+            if not self.is_tested:
+                rows = np.flatnonzero(wanted & finite_rows(xs))
+                x = next(filter(self._works_on, (trees.take(xs, [row]) for row in rows)), None)
+                if x is not None:
+                    self._test(x)
+        return super().answer(request, wanted, xs, *more, **keywords)
+
+    def _works_on(self, x: Batch) -> bool:
+        try:
+            return bool(finite_rows(self.autograd.forward(x)).all())
+        except Exception:  # The call that follows reports it, as that sample's failure.
+            return False
+
+    def _test(self, x: Batch) -> None:
+        trial = Trial(self.autograd, x)
+        with np.errstate(all="ignore"):  # What is not finite compares as false, and proves nothing.
+            trial.require_function_of_one_sample()
+            self.faults = trial.find_faults()
+        self.is_tested = True
+        if self.faults.vjp is not None:
+            warnings.warn(
+                f"Attacks and metrics use finite differences for this PyTorch model, because "
+                f"{self.faults.vjp}.",
+                stacklevel=1,
+            )
+        elif self.faults.jvp is not None:
+            warnings.warn(
+                f"Singular values and operator norms use finite differences for this PyTorch "
+                f"model, because {self.faults.jvp}.",
+                stacklevel=1,
+            )
+
+    def _vjp(self, x: Batch, w: Batch, graph: Graph) -> Batch:
+        if self.faults.vjp is not None:
+            raise NotImplementedError(f"The PyTorch model has no VJP, because {self.faults.vjp}.")
+        return self.autograd.vjp(x, w, graph)
+
+    def _jvp(self, x: Batch, v: Batch, graph: Graph) -> Batch:
+        if self.faults.jvp is not None:
+            raise NotImplementedError(f"The PyTorch model has no JVP, because {self.faults.jvp}.")
+        return self.autograd.jvp(x, v, graph)
+
+
 class _Bridge(ExternalOracle):
     """The module as a batched solver, whose recorded state is its autograd graph."""
 
-    def __init__(self, runner: "_Runner"):
-        super().__init__(runner.forward, batched=True)
-        functions = Functions(runner.forward, runner.record, runner.vjp, runner.jvp)
-        self.host = Host(Caller(InThisThread(functions), batched=True, dtype=None), memory=None)
+    host: _TestingHost
+
+    def __init__(self, call: TorchCall):
+        autograd = Autograd(call)
+        super().__init__(autograd.forward, batched=True)
+        self.host = _TestingHost(autograd)
 
     def output_like(self, x: PyTree[Array]) -> PyTree:
         """Unlike a solver, a model can be asked for any input. Its errors then surface here."""
@@ -62,9 +186,8 @@ class _Bridge(ExternalOracle):
 
     def _output_for_ones(self, x: PyTree[Array]) -> PyTree[np.ndarray]:
         ones = jax.tree.map(_trial_batch, x)
-        forward: Any = self.host.functions.forward
         try:
-            output = forward(ones)
+            output = self.host.autograd.forward(ones)
         except RuntimeError as error:
             raise _ModuleError(
                 f"The PyTorch module failed on a batch of shape {trees.shapes(ones)}: {error}. ",
@@ -92,127 +215,3 @@ def _prepare_bridge(bridge: _Bridge, xs: PyTree[Array]) -> AbstractOracle:
 
 class _ModuleError(ArgumentError, RuntimeError):
     """The module raised on an input of the samples' shape."""
-
-
-class _Runner:
-    """The module's forward pass and derivatives, on NumPy batches."""
-
-    def __init__(self, module: Any, add_channel: bool):
-        self.torch = require_extra("torch", "torch", "`TorchModel`")
-        self.module, self.add_channel = module, add_channel
-
-    def forward(self, x: PyTree) -> PyTree:
-        with self.torch.no_grad():
-            return _to_numpy(self._run(self._tensors(x)))
-
-    def record(self, x: PyTree) -> tuple[PyTree, "_Graph"]:
-        with self.torch.inference_mode(False), self.torch.enable_grad(), self._with_derivatives():
-            inputs = jax.tree.map(_track, self._tensors(x))
-            outputs = self._run(inputs)
-        return _to_numpy(outputs), _Graph(inputs, outputs)
-
-    def vjp(self, _: PyTree, w: PyTree, graph: _Graph) -> PyTree:
-        return _to_numpy(self._pull_back(graph, self._like(w, graph.outputs)))
-
-    def jvp(self, _: PyTree, v: PyTree, graph: _Graph) -> PyTree:
-        """The VJP of the VJP, which more of PyTorch's operations support than forward mode."""
-        with self.torch.inference_mode(False), self.torch.enable_grad():
-            w = jax.tree.map(lambda y: self.torch.zeros_like(y, requires_grad=True), graph.outputs)
-            gradient = self._pull_back(graph, w, create_graph=True)
-        transposed = _Graph(inputs=w, outputs=gradient)
-        return _to_numpy(self._pull_back(transposed, self._like(v, gradient)))
-
-    def _with_derivatives(self) -> contextlib.AbstractContextManager:
-        """Avoids cuDNN for recurrent layers, which it cannot differentiate in evaluation mode."""
-        parts = self.module.modules() if is_torch(self.module) else ()
-        if any(isinstance(part, self.torch.nn.RNNBase) for part in parts):
-            return self.torch.backends.cudnn.flags(enabled=False)
-        return contextlib.nullcontext()
-
-    def _pull_back(self, graph: _Graph, w: PyTree, *, create_graph: bool = False) -> PyTree:
-        pairs = zip(jax.tree.leaves(graph.outputs), jax.tree.leaves(w), strict=True)
-        differentiable = [(output, weight) for output, weight in pairs if output.requires_grad]
-        if not differentiable:
-            return jax.tree.map(self._zeros_like, graph.inputs)
-        outputs, weights = zip(*differentiable, strict=True)
-        inputs, structure = jax.tree.flatten(graph.inputs)
-        gradients = self.torch.autograd.grad(
-            outputs,
-            [tensor for tensor in inputs if tensor.is_floating_point()],
-            weights,
-            retain_graph=True,
-            create_graph=create_graph,
-            materialize_grads=True,
-        )
-        remaining = iter(gradients)
-        return structure.unflatten(
-            next(remaining) if tensor.is_floating_point() else self._zeros_like(tensor)
-            for tensor in inputs
-        )
-
-    def _zeros_like(self, tensor: Any) -> Any:
-        """A gradient of zero, which is floating-point for an integer input too."""
-        return self.torch.zeros_like(tensor if tensor.is_floating_point() else tensor.float())
-
-    def _like(self, arrays: PyTree, tensors: PyTree) -> PyTree:
-        return jax.tree.map(lambda a, like: self.torch.from_numpy(a).to(like), arrays, tensors)
-
-    def _tensors(self, x: PyTree) -> PyTree:
-        """A batch as tensors, on the device and in the dtype of the module's weights."""
-        weights = self.module.parameters() if is_torch(self.module) else ()
-        like = next((weight for weight in weights if weight.is_floating_point()), None)
-
-        def convert(array: np.ndarray) -> Any:
-            tensor = self.torch.from_numpy(array)
-            if array.dtype == np.int32:  # JAX has narrowed PyTorch's type for indices.
-                tensor = tensor.long()
-            if like is None:
-                return tensor
-            return tensor.to(like if tensor.is_floating_point() else like.device)
-
-        return jax.tree.map(convert, x)
-
-    def _run(self, inputs: PyTree) -> PyTree:
-        def module_input(tensor: Any) -> Any:
-            # It is a copy, because a module may work in place.
-            return (tensor[:, None] if self.add_channel else tensor).clone()
-
-        def own_output(tensor: Any) -> Any:
-            return tensor.squeeze(1) if self.add_channel and tensor.ndim > 1 else tensor
-
-        with _evaluating(self.module):
-            outputs = self.module(jax.tree.map(module_input, inputs))
-        return jax.tree.map(own_output, outputs)
-
-
-class _Graph(NamedTuple):
-    """The tensors at the two ends of an autograd graph."""
-
-    inputs: PyTree
-    outputs: PyTree
-
-
-def _track(tensor: Any) -> Any:
-    return tensor.requires_grad_(tensor.is_floating_point())
-
-
-def _to_numpy(tensors: PyTree) -> PyTree:
-    def convert(tensor: Any) -> np.ndarray:
-        is_half = tensor.element_size() < 4  # NumPy has no bfloat16.
-        return (tensor.float() if is_half else tensor).numpy(force=True)
-
-    return jax.tree.map(convert, tensors)
-
-
-@contextlib.contextmanager
-def _evaluating(module: Any) -> Iterator[None]:
-    """Puts a module in evaluation mode, and afterwards gives each part its own mode back."""
-    parts = module.modules() if is_torch(module) else ()
-    training = [part for part in parts if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True

@@ -8,11 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core import integers, trees
 from ..core.arguments import check_positive, check_type
-from ..core.batches import batch_size, sample_size
+from ..core.batches import batch_size, finite_rows, sample_size
 from ..core.frameworks import check_model, inference
 from ..core.norms import norm
 from ..core.status import Solution, Status, first_failure, require
@@ -21,7 +22,9 @@ from ..execution.devices import off_other_meshes
 from ..execution.snapshots import snapshot
 from ..execution.switches import only_if
 from ..execution.together import map_calls
+from ..execution.tracing import TraceCache, is_transforming
 from . import tasks
+from .bridges import bridged_parts
 from .calls import Pullback, checked_jvp, checked_solve, checked_vjp, entrywise, input_status
 from .derivatives import with_true_jvp
 from .jax_oracle import AbstractJaxOracle, finite_or_substitute
@@ -161,12 +164,14 @@ class _Model(AbstractJaxOracle):
     """
 
     function: Callable
-    has_vjp: ClassVar[bool] = True
-    has_jvp: ClassVar[bool] = True
+    has_vjp: bool = eqx.field(static=True)
+    has_jvp: bool = eqx.field(static=True)
     skips_nan: ClassVar[bool] = True
 
     def __init__(self, function: Callable):
         vars(self).update(function=function)  # As in `FunctionOracle`, this spares a warning.
+        self.has_vjp = all(part.has_vjp for part in bridged_parts(function))
+        self.has_jvp = all(part.has_jvp for part in bridged_parts(function))
 
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         prediction = self.function(finite_or_substitute(x))
@@ -175,7 +180,27 @@ class _Model(AbstractJaxOracle):
 
 @prepare.register
 def _prepare_model(model: _Model, xs: PyTree[Array]) -> AbstractOracle:
-    return _Model(snapshot(model.function, trees.like_sample(xs)))
+    traced = trees.replace(model, function=snapshot(model.function, trees.like_sample(xs)))
+    parts = bridged_parts(model.function)
+    if not parts:
+        return traced
+    if not all(part.is_tested for part in parts) and not is_transforming(xs):
+        # Their tests decide which derivatives the model has, so they must come first.
+        first = TraceCache().call(checked_solve, traced, _sample_to_try(xs))
+        jax.block_until_ready(first)
+    return trees.replace(_Model(model.function), function=traced.function)
+
+
+def _sample_to_try(xs: PyTree) -> PyTree[np.ndarray]:
+    """The first finite sample. If only shapes are known, as in a `Rollout`, it is a made-up one."""
+    if trees.is_concrete(xs):
+        xs = jax.device_get(xs)
+        return trees.take(xs, np.argmax(finite_rows(xs)))
+
+    def made_up(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        return np.random.default_rng(0).uniform(0.1, 0.9, leaf.shape).astype(leaf.dtype)
+
+    return jax.tree.map(made_up, trees.like_sample(xs))
 
 
 def as_oracle(model: Callable) -> AbstractOracle:

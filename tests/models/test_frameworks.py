@@ -69,9 +69,6 @@ def test_torch_mistakes_are_named(monkeypatch):
         attack(oa.TorchModel(torch.nn.Linear(5, 4)))
     with pytest.raises(ValueError, match="attacked_batches"):
         oa.train(oa.TorchModel(module), ORACLE, XS, key=KEY)
-    assert np.all(
-        attack(oa.TorchModel(lambda x: module(x).detach())).status == oa.Status.NO_GRADIENT
-    )
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match="pip install torch"):
         oa.TorchModel(module)
