@@ -1,4 +1,6 @@
 import collections
+import contextlib
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -28,9 +30,51 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
+# The modules that the `test` extra leaves out, each with the extra that brings it.
+OPTIONAL_MODULES = {"torch": "torch", "neuralop": "bench"}
+
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--require-extras", action="store_true", help="Fail the tests that lack an optional module."
+    )
     parser.addoption("--exhaustive", action="store_true", help="Run every case of the slow tests.")
+
+
+@contextlib.contextmanager
+def skipping_without_extras(config):
+    """Turns the import of an optional module that is not installed into a skip."""
+    try:
+        yield
+    except (ModuleNotFoundError, pytest.Collector.CollectError) as error:
+        cause = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+        module = (getattr(cause, "name", None) or "").partition(".")[0]
+        is_missing = module in OPTIONAL_MODULES and importlib.util.find_spec(module) is None
+        if is_missing and not config.getoption("--require-extras"):
+            pytest.skip(f'needs `pip install ".[{OPTIONAL_MODULES[module]}]"`')
+        raise
+
+
+class SkippableModule(pytest.Module):
+    def collect(self):
+        with skipping_without_extras(self.config):
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return SkippableModule.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    with skipping_without_extras(item.config):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with skipping_without_extras(item.config):
+        return (yield)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,5 +1,6 @@
 """The code in the README, the docs and the examples runs as users would run it."""
 
+import importlib
 import json
 import os
 import re
@@ -35,6 +36,8 @@ PAGES = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")])
 )
 @pytest.mark.parametrize("path", [p for p in PAGES if code_in(p)], ids=lambda path: path.name)
 def test_a_page_runs_and_prints_no_nan(path, tmp_path):
+    for module in re.findall(r"^(?:import|from) (torch|neuralop)\b", code_in(path), re.MULTILINE):
+        importlib.import_module(module)  # Without it, the test is skipped.
     assert "nan" not in run(code_in(path), tmp_path)
 
 

@@ -1,7 +1,7 @@
 """`audit`: checks the arguments, runs the stages, and gives the verdict."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,6 +49,7 @@ def audit(
     measure: Choices = None,
     key: PRNGKeyArray | None = None,
     outputs: PyTree = None,
+    categories: Mapping[str, Sequence[str]] | None = None,
     suites: Mapping[str, Mapping[str, PyTree]] | None = None,
     samples: int = 32,
     steps: int | None = None,
@@ -91,6 +92,8 @@ def audit(
         outputs: The stored targets of `xs`, if there are any. A few are solved again, and it is an
             error if they are not the oracle's. If they match to rounding, a solver outside JAX
             does not solve the others.
+        categories: The texts that the codes of a table's columns stand for, such as those of a
+            [`Dataset`][oracle_adv.Dataset]. The report and `worst.csv` then show the texts.
         suites: Shifted inputs on which to measure the error too, as `{suite: {set: batch}}`.
         samples: How many of the most promising inputs to attack in full. The default is 32.
         steps: The gradient evaluations of each full attack. The default is that of
@@ -190,6 +193,7 @@ def audit(
         constraint=constraint,
         is_design_space=setup.is_design_space,
         inputs=setup.xs,
+        categories={name: tuple(texts) for name, texts in (categories or {}).items()},
         attacked=attacked,
         measure=judge.measure,
         max_error=None if max_error is None else float(max_error),

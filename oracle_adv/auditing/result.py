@@ -20,6 +20,7 @@ from ..core.outputs import split_into_parts
 from ..data.dataset import Dataset
 from ..oracles import tasks
 from ..oracles.protocol import AbstractOracle
+from ..report.columns import worst_case_columns
 from ..report.figures import Subject, summarise
 from ..report.findings import ModelAudit
 from ..report.page import make_pictures, render_page
@@ -28,12 +29,13 @@ from ..report.wording import describe_integers, finding
 from ..storage.atomic import write_atomically, write_json
 from ..storage.folders import claim_results
 from ..storage.pairs import write_arrays
+from ..storage.tables import write_table
 from .verdict import Outcome, Verdict, combine, judge_model
 
 # In version 1, the errors in `audit.json` were relative 2-norms of all outputs together. In version
 # 2 they are in the audit's measure, and those norms stand under `relative_l2`.
 FORMAT_VERSION = 2
-FILES = ("report.html", "worst.npz", "solved.npz", "audit.json")
+FILES = ("report.html", "worst.npz", "worst.csv", "solved.npz", "audit.json")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -46,6 +48,7 @@ class Audit:
         constraint: The attacks' constraint.
         is_design_space: Whether the constraint declares whole ranges valid, whatever the data.
         inputs: The clean inputs.
+        categories: The texts that the codes of each column of text stand for.
         attacked: The indices of the inputs that were attacked in full, in increasing order.
         measure: The outputs, and what each was judged against.
         max_error: The limit on the error, or `None`.
@@ -68,6 +71,7 @@ class Audit:
     constraint: AbstractConstraint
     is_design_space: bool
     inputs: PyTree[np.ndarray]
+    categories: dict[str, tuple[str, ...]]
     attacked: Int[np.ndarray, " attacked"]
     measure: Measure
     max_error: float | None
@@ -121,6 +125,7 @@ class Audit:
             attacked=self.attacked,
             measure=self.measure,
             discrete=self.constraint.discrete,
+            categories=self.categories,
         )
 
     @functools.cached_property
@@ -174,6 +179,8 @@ class Audit:
     def save(self, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
         """Writes `report.html`, `audit.json`, `worst.npz`, and any paid pairs as `solved.npz`.
 
+        If an input is a row of a table, the worst cases are also written as `worst.csv`.
+
         Args:
             folder: Where to write them. It is made if needed.
             overwrite: Whether to replace an earlier audit there. By default that is an error.
@@ -184,7 +191,11 @@ class Audit:
     def write_files(self, folder: Path) -> None:
         """Writes the files of `save` into a folder that the caller has claimed."""
         write_atomically(folder / "report.html", self._page(standalone=True).encode())
-        write_arrays(folder / "worst.npz", **self._worst_cases())
+        cases = self._worst_cases()
+        predictions = cases.pop("predictions")
+        write_arrays(folder / "worst.npz", **cases)
+        if all(part.size == 1 for part in self.subject.input_parts):
+            write_table(folder / "worst.csv", worst_case_columns(cases, predictions, self.subject))
         if self.solved is not None:
             pairs = {"inputs": self.solved.inputs, "outputs": self.solved.outputs}
             write_arrays(folder / "solved.npz", **pairs)
@@ -203,6 +214,7 @@ class Audit:
             part = {
                 "inputs": cases.inputs,
                 "outputs": cases.labels,
+                "predictions": cases.predictions,
                 "sample": cases.sample,
                 "model": np.full(len(cases.sample), name),
                 "error": cases.scores.error,

@@ -55,7 +55,7 @@ def audit(
         data: The inputs.
         budget: How far an input may move. A benchmark has its own budget.
         keeping: What happens to the solves of an ExternalOracle.
-        out: A folder for report.html, audit.json and worst.npz.
+        out: A folder for report.html, audit.json, worst.npz and, of a table, worst.csv.
         names: What to call the models.
         like: module:name of a model with the same structure, for files of your own classes.
         add_channel: Give PyTorch modules a channel axis that the inputs lack.
@@ -125,6 +125,7 @@ def audit(
             output_weights=_array_from(output_weights),
             key=keys.search,
             outputs=dataset.outputs,
+            categories=dataset.categories,
             suites=shifted_suites,
             samples=attacked,
             steps=steps,

@@ -18,10 +18,15 @@ _EXAMPLE = "viscosity = { lower = 1e-4, upper = 0.1, log = true }"
 
 @dataclasses.dataclass(frozen=True)
 class BoxFile:
-    """The parameters of a design space in the order of their file, each with its settings."""
+    """The parameters of a design space in the order of their file, each with its settings.
+
+    Attributes:
+        categories: The texts of each parameter that is given as a list of them.
+    """
 
     path: Path
     parameters: dict[str, dict[str, Any]]
+    categories: dict[str, tuple[str, ...]]
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -32,10 +37,15 @@ class BoxFile:
             raise ValueError(f"--box {path} is not a TOML file: {error}") from error
         if not parameters:
             raise ValueError(f"--box {path} is empty. It needs lines such as `{_EXAMPLE}`.")
+        categories = {
+            name: tuple(texts) for name, texts in parameters.items() if _are_categories(texts)
+        }
+        for name, texts in categories.items():
+            parameters[name] = {"lower": 0, "upper": len(texts) - 1, "categorical": True}
         for name, settings in parameters.items():
             if fault := _fault(settings):
                 raise ValueError(f"In --box {path}, `{name}` {fault}, as in `{_EXAMPLE}`.")
-        return cls(path, parameters)
+        return cls(path, parameters, categories)
 
     def by_name(self) -> Box:
         """The box for inputs that are dictionaries."""
@@ -63,10 +73,15 @@ class BoxFile:
         return {name: own.get(setting, False) for name, own in self.parameters.items()}
 
 
+def _are_categories(value: Any) -> bool:
+    are_texts = isinstance(value, list) and all(isinstance(text, str) for text in value)
+    return are_texts and 0 < len(value) == len(set(value))
+
+
 def _fault(settings: Any) -> str | None:
     """What is wrong with one parameter's settings, if anything."""
     if not isinstance(settings, dict):
-        return "must be a table"
+        return "must be a list of distinct texts, or a table"
     for setting, value in settings.items():
         if setting not in _LIMITS + _KINDS:
             return f"has `{setting}`, but can have only {', '.join(_LIMITS + _KINDS)}"

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -71,12 +72,30 @@ def model_from(spec: str, like: str | None, add_channel: bool = False) -> Callab
     """The model in a saved file, or at `module:name`."""
     if is_import(spec):
         model = import_object(spec)
+        _check_takes_an_input(model, spec)
         return TorchModel(model, add_channel=add_channel) if is_torch(model) else model
     if not os.path.isfile(spec):
         raise FileNotFoundError(f"There is no model file {spec}. Give a file, or module:name.")
+    if spec.endswith(".py"):
+        raise ValueError(f"--model {spec} names a module. Add the model's name, as {spec}:name.")
+    if spec.endswith((".pt", ".pth", ".ckpt")):
+        raise ValueError(
+            f"--model {spec} is a PyTorch file, which does not say how to build its network. Build "
+            "and load the module in a Python file, and give it as module:name."
+        )
     template = None if like is None else import_object(like)
     with spelled_as(like="--like module:name"):
         return load_model(spec, like=template)
+
+
+def _check_takes_an_input(model: Any, spec: str) -> None:
+    """Raises for what can only make a model, such as its class or a function of no arguments."""
+    takes_nothing = inspect.isfunction(model) and not inspect.signature(model).parameters
+    if takes_nothing or inspect.isclass(model):
+        raise TypeError(
+            f"--model must be the model itself, but {spec} seems to make one. Call it in its "
+            "module, and name the result."
+        )
 
 
 def oracle_from(spec: str) -> AbstractOracle:

@@ -1,7 +1,9 @@
 """The options that several commands share, and what each of them stands for."""
 
 import ast
+import csv
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..core import trees
 from ..core.arguments import check_count
+from ..core.precision import check_batch
 from ..data.dataset import Dataset, load_dataset
 from ..execution.devices import Devices
 from ..oracles.protocol import AbstractOracle
@@ -45,6 +48,8 @@ class Keys(NamedTuple):
 
 def keys_from(seed: int) -> Keys:
     """The keys that `run` uses, so that an audit never draws the inputs that trained a model."""
+    if abs(seed) >= 2**63:
+        raise ValueError(f"--seed {seed} is too large. It must fit in 64 bits.")
     keys = jax.random.split(jax.random.key(seed), 5)
     return Keys(train=keys[0], test=keys[1], search=keys[3], model=keys[4])
 
@@ -118,26 +123,36 @@ class Data:
     """The inputs."""
 
     inputs: str | None = None
-    """A .npz, .npy, .mat, .pt or HDF5 file, or module:name. A benchmark can draw its own."""
+    """A .npz, .npy, .mat, .pt, HDF5, NetCDF, Zarr, CSV or Excel file; a folder or a quoted
+    pattern of such files; or module:name. A benchmark can draw its own."""
     box: Path | None = None
     """A TOML file with a range for each parameter. Attacks search this whole design space, and
     without --inputs the inputs are drawn from it."""
     samples: int | None = None
     """How many to read or draw."""
-    input_key: str | None = None
-    """The name of the file's input array."""
-    output_key: str | None = None
-    """The name of its output array."""
+    input_key: list[str] | None = None
+    """The name of the file's input array or column. Several names give a dictionary."""
+    output_key: list[str] | None = None
+    """The names of its outputs."""
     stride: int = 1
     """Keep every so many points."""
     frames: tuple[int, int] | None = None
     """Which frame of a trajectory is the input, and which the target."""
-    axes: str | None = None
-    """A letter for each axis, such as stxy: s is samples, t time and c channels."""
+    axes: list[str] | None = None
+    """A letter for each axis, such as stxy: s is samples, t time and c channels. Or NAME=LETTERS
+    for each array."""
     values: tuple[float, float] | None = None
     """What false and true stand for in boolean inputs."""
     drop_endpoint: bool | None = None
     """Whether the grid ends with a copy of its first point."""
+    categories: list[str] | None = None
+    """COLUMN=TEXT,TEXT,... for a column of text: what 0, 1 and so on stand for."""
+    decimal: str | None = None
+    """A table's decimal mark, if its numbers do not tell."""
+    sheet: str | None = None
+    """The name of a workbook's sheet."""
+    encoding: str | None = None
+    """The encoding of a CSV file, if it is not detected correctly."""
     ignore_outputs: bool = False
     """Use the file's inputs alone."""
 
@@ -156,10 +171,33 @@ class Data:
             xs = problem.sample(key, self.samples or default_count)
         else:
             xs = import_object(self.inputs)
-            xs = trees.take(np.asarray(xs) if isinstance(xs, list) else xs, slice(self.samples))
-        return Dataset(inputs=xs, outputs=None, attributes={})
+            xs = np.asarray(xs) if isinstance(xs, list) else xs
+            if not all(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(xs) or [None]):
+                raise TypeError(
+                    f"--inputs must be arrays with the samples first, but {self.inputs} is of type "
+                    f"{type(xs).__name__}. If it makes them, name its result instead."
+                )
+            xs = trees.take(xs, slice(self.samples))
+        return Dataset(inputs=xs, outputs=None, attributes={}, categories=self._given_categories())
+
+    def _given_categories(self) -> dict[str, tuple[str, ...]]:
+        """The texts of each column, from --categories and from the file of --box."""
+        texts = {} if self.box is None else BoxFile.read(self.box).categories
+        for name, words in _by_name(
+            self.categories or [], "--categories", "COLUMN=TEXT,TEXT"
+        ).items():
+            if name in texts:
+                raise ValueError(f"--box already lists the --categories of {name!r}.")
+            texts[name] = tuple(next(csv.reader([words])))
+        return texts
+
+    def _axes(self) -> str | dict[str, str] | None:
+        if self.axes and len(self.axes) == 1 and "=" not in self.axes[0]:
+            return self.axes[0]
+        return _by_name(self.axes or [], "--axes", "NAME=LETTERS") or None
 
     def _read(self, path: str) -> Dataset:
+        given_categories = self._given_categories()
         with spelled_as(
             inputs="--input-key",
             outputs="--output-key",
@@ -169,16 +207,39 @@ class Data:
             axes="--axes",
             values="--values",
             drop_endpoint="--drop-endpoint",
+            categories="--categories",
+            decimal="--decimal",
+            sheet="--sheet",
         ):
             dataset = load_dataset(
                 path,
-                inputs=self.input_key,
-                outputs=self.output_key,
+                inputs=_one_or_several(self.input_key),
+                outputs=_one_or_several(self.output_key),
                 samples=self.samples,
                 stride=self.stride,
                 frames=self.frames,
-                axes=self.axes,
+                axes=self._axes(),
                 values=self.values,
                 drop_endpoint=self.drop_endpoint,
+                categories=given_categories,
+                decimal=self.decimal,
+                sheet=self.sheet,
+                encoding=self.encoding,
             )
+        check_batch(dataset.inputs, "--inputs")
+        for name, texts in dataset.categories.items():
+            if name not in given_categories:
+                codes = ", ".join(f"{text!r} is {code}" for code, text in enumerate(texts))
+                print(f"In {name!r}, {codes}. --categories sets other codes.", file=sys.stderr)
         return dataclasses.replace(dataset, outputs=None) if self.ignore_outputs else dataset
+
+
+def _one_or_several(names: list[str] | None) -> str | list[str] | None:
+    return names[0] if names and len(names) == 1 else names
+
+
+def _by_name(words: list[str], option: str, form: str) -> dict[str, str]:
+    """The values of an option whose words read NAME=VALUE."""
+    if not all("=" in word for word in words):
+        raise ValueError(f"Each word of {option} must read {form}.")
+    return dict(word.split("=", 1) for word in words)

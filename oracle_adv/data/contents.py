@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,14 @@ class StoredArray:
     Attributes:
         shape: Known without reading the values.
         read: Reads the part that an index chooses. The result may be a read-only view.
+        axes: What the file says that the axes are, in the letters of a `Part`, or `None`.
+        attributes: The array's own metadata in an HDF5 file.
     """
 
     shape: tuple[int, ...]
     read: Callable[[Index], np.ndarray]
+    axes: str | None = None
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def ndim(self) -> int:
@@ -48,16 +52,28 @@ class Contents:
         path: The file.
         arrays: By name. The members of a group are named `group/member`.
         attributes: The metadata of an HDF5 file.
+        state: The arrays that together make up a trajectory, if the file says which they are.
+        times: The time of each of their frames, if the file says.
+        parameters: What the file says about the problem that they solve.
     """
 
     path: Path
     arrays: dict[str, StoredArray]
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    state: str | tuple[str, ...] | None = None
+    times: np.ndarray | None = None
+    parameters: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
         """The names of the arrays, and of the outermost groups."""
         return {*self.arrays, *(name.partition("/")[0] for name in self.arrays)}
+
+    def children(self, group: str) -> list[str]:
+        """The names of the arrays and groups directly inside a group, in the file's order."""
+        prefix = f"{group}/"
+        inside = [name.removeprefix(prefix) for name in self.arrays if name.startswith(prefix)]
+        return list(dict.fromkeys(name.partition("/")[0] for name in inside))
 
     @property
     def is_ours(self) -> bool:
@@ -72,6 +88,11 @@ class Contents:
         else:
             value = self.attributes.get(name)
         return None if value is None else float(np.ravel(value)[0])
+
+    def numbers(self, **stored_as: str) -> dict[str, float]:
+        """Those of the named numbers that the file has, each under its keyword."""
+        found = {name: self.number(stored) for name, stored in stored_as.items()}
+        return {name: value for name, value in found.items() if value is not None}
 
     def vector(self, name: str) -> np.ndarray | None:
         """The vector of that name, or `None`. MATLAB's rows and columns count as vectors."""

@@ -1,22 +1,22 @@
-"""`load_dataset`: from a file in someone else's layout to batches of inputs and outputs."""
+"""`load_dataset`: from files in someone else's layout to batches of inputs and outputs."""
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..core import integers
 from ..core.arguments import check_count
 from ..core.errors import Argument, ArgumentError
-from .contents import Contents
-from .formats import open_file
-from .layouts import Layout, Part, find_layout, samples_first
-from .names import Names, choose_names
-from .selection import MAX_CHANNELS, Frames, Samples, Selection, read_frames
+from .arrays import ArrayReader
+from .folders import find_files, read_files
+from .names import as_choice
+from .selection import Frames
+from .sheets import TABLE_SUFFIXES
+from .tables import TableReader
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,220 +24,114 @@ class Dataset:
     """NumPy batches, with samples first, then any frames or channels, then x, y and z.
 
     Attributes:
-        inputs: The inputs, in float64 if the file's are, and otherwise in float32.
+        inputs: The inputs, in float64 if the file's are or if it is a table, and otherwise in
+            float32. Several arrays or columns make a dictionary.
         outputs: Their stored targets, or `None` if the file has none.
         attributes: What the file says about its problem, such as `viscosity`, `length`, `source`,
             and `time`, which runs from the first input frame to the last target frame.
+        categories: The texts of each column of a table that holds text. The batches have each
+            text's position in this list: 0, 1, 2 and so on.
     """
 
     inputs: PyTree[np.ndarray]
     outputs: PyTree[np.ndarray] | None
     attributes: dict[str, float]
+    categories: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
 def load_dataset(
     path: str | os.PathLike,
     *,
-    inputs: str | None = None,
-    outputs: str | None = None,
+    inputs: str | Sequence[str] | None = None,
+    outputs: str | Sequence[str] | None = None,
     samples: int | slice | Sequence[int] | None = None,
     stride: int = 1,
     frames: tuple[Frames, Frames] | None = None,
-    axes: str | None = None,
+    axes: str | Mapping[str, str] | None = None,
     values: tuple[float, float] | None = None,
     drop_endpoint: bool | None = None,
+    categories: Mapping[str, Sequence[str]] | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
 ) -> Dataset:
-    """Reads inputs and outputs from a `.npz`, `.npy`, `.mat`, `.pt` or HDF5 file.
+    """Reads inputs and outputs from NumPy, MATLAB, PyTorch, HDF5, NetCDF, Zarr, CSV or Excel files.
 
-    It runs no code from the file. Known layouts need no keywords. Where a file is ambiguous, the
-    error lists its arrays and says which keyword to pass.
+    It runs no code from a file. Known layouts, such as those of PDEBench and The Well, need no
+    keywords. Where a file is ambiguous, the error names the cause and the keyword to pass.
+
+        data = load_dataset("flow/*.hdf5", inputs=["density", "Vx"], frames=(0, 10))
+        runs = load_dataset("runs.csv", inputs=["speed", "material"], outputs=["drag", "lift"])
 
     Args:
-        path: The file. Of HDF5, MATLAB v7.3 and `.npy`, only the chosen part is read. It may also
-            be the folder that is an `ExternalOracle`'s `store`, which gives every pair in it.
-        inputs: The name of the input array, or of a trajectory, or of a group of arrays. By
-            default it is found from customary names, such as `x` and `y`.
-        outputs: The name of the output array, or of the trajectory that follows the inputs. By
-            default it is found in the same way, unless `inputs` is given.
+        path: A file, or a folder or a pattern of files that together are one data set. Of HDF5,
+            NetCDF, Zarr, MATLAB v7.3 and `.npy`, only the chosen part is read. It may also be the
+            folder that is an `ExternalOracle`'s `store`, which gives every pair in it.
+        inputs: The name of the input array, or of a trajectory, a group of arrays or a column. A
+            list of names gives a dictionary. By default they are found from customary names, such
+            as `x` and `y`, and in a table they are all columns but the outputs.
+        outputs: The name or the names of the outputs, or of the trajectory that follows the
+            inputs. By default they are found from customary names, unless `inputs` is given.
         samples: How many to read from the start, or a slice, or a list of indices. The default
             is all of them.
         stride: Keeps every so many points along each space axis. The default keeps all.
         frames: Which frames of a trajectory are the input, and which the target. Each is a
             number or several. Frame 0 is the initial state, and the default is `(0, -1)`.
         axes: A letter for each axis of the array that has the most: s for samples, t for
-            time, c for channels, and x, y and z. For instance `"stxy"`. By default they are
-            worked out from the names and the shapes.
+            time, c for channels, and x, y and z. For instance `"stxy"`. A dictionary gives the
+            letters of each array by its name. By default they are worked out from the file.
         values: What false and true stand for in boolean inputs, such as `(3, 12)`. Such inputs
             need it.
         drop_endpoint: Whether each space axis ends with a copy of its first point, to be dropped.
             Data that looks so needs it.
+        categories: For columns of text, the texts that 0, 1, 2 and so on stand for. By default
+            they are the table's own, sorted. Pass those of the training set to read a test set.
+        decimal: A table's decimal mark, `"."` or `","`. By default its numbers tell.
+        sheet: The name of a workbook's sheet. By default it is the one that has the columns.
+        encoding: That of a CSV file, such as `"cp1252"`. By default it is detected.
     """
     check_count("stride", stride)
-    with open_file(Path(path)) as file:
-        names = choose_names(file, inputs, outputs)
-        if any(name is not None and name not in file.arrays for name in names):
-            other_keywords = (frames, axes, values)
-            if stride != 1 or drop_endpoint or any(value is not None for value in other_keywords):
-                raise ArgumentError(
-                    "Of a group of arrays, only ", Argument("samples"), " can be chosen."
-                )
-            return _read_groups(file, names, samples)
-
-        layout = find_layout(file, names, axes, wants_frames=frames is not None)
-        if len({part.length(file, "s") for part in layout.parts}) > 1:
-            raise file.error(
-                f"{names.inputs!r} and {names.outputs!r} differ in their number of samples."
-            )
-        if drop_endpoint is None:
-            _refuse_repeated_endpoint(file, layout)
-        selection = Selection(
-            file,
-            samples=samples,
-            stride=stride,
-            drop_endpoint=bool(drop_endpoint),
-            periodic=layout.periodic,
+    input_names, output_names = as_choice("inputs", inputs), as_choice("outputs", outputs)
+    paths = find_files(Path(path))
+    if paths[0].suffix.lower() in TABLE_SUFFIXES and paths[0].is_file():
+        _refuse_keywords(
+            f"is for arrays, but {paths[0]} is a table",
+            stride=None if stride == 1 else stride,
+            frames=frames,
+            axes=axes,
+            values=values,
+            drop_endpoint=drop_endpoint,
         )
-        stored = _read_arrays(selection, layout, frames)
-    return Dataset(
-        inputs=_as_inputs(stored.inputs, values),
-        outputs=None if stored.outputs is None else _as_floats(stored.outputs),
-        attributes=stored.attributes,
+        table_reader = TableReader(
+            inputs=input_names,
+            outputs=output_names,
+            categories=categories or {},
+            decimal=decimal,
+            sheet=sheet,
+            encoding=encoding,
+        )
+        table = table_reader.read(paths, samples)
+        return Dataset(table.inputs, table.outputs, attributes={}, categories=table.categories)
+
+    _refuse_keywords(
+        f"is for tables, but {paths[0]} is none", decimal=decimal, sheet=sheet, encoding=encoding
     )
-
-
-def _read_arrays(
-    selection: Selection, layout: Layout, frames: tuple[Frames, Frames] | None
-) -> Dataset:
-    """Reads the inputs and the outputs, still in the file's dtypes."""
-    if layout.outputs is not None and "t" in layout.outputs.axes:
-        frames = (0, -1) if frames is None else frames
-        pair = read_frames(selection, layout, layout.outputs, frames)
-        time = {} if pair.time is None else {"time": pair.time}
-        return Dataset(pair.inputs, pair.outputs, layout.attributes | time)
-    if frames is not None:
-        raise selection.file.error(
-            Argument("frames"),
-            " needs a time axis, and none is known. Name it with ",
-            Argument("axes"),
-            ".",
-        )
-    assert layout.inputs is not None  # Only a trajectory comes without inputs.
-    return Dataset(
-        inputs=selection.read(layout.inputs),
-        outputs=None if layout.outputs is None else selection.read(layout.outputs),
-        attributes=layout.attributes,
+    reader = ArrayReader(
+        inputs=input_names,
+        outputs=output_names,
+        stride=stride,
+        frames=frames,
+        axes=axes,
+        values=values,
+        drop_endpoint=drop_endpoint,
     )
+    batches = read_files(paths, reader, samples)
+    # Arrays hold codes already, and `categories` only says what those stand for.
+    texts = {name: tuple(own) for name, own in (categories or {}).items()}
+    return Dataset(batches.inputs, batches.outputs, batches.attributes, categories=texts)
 
 
-def _read_groups(file: Contents, names: Names, samples: Samples) -> Dataset:
-    """Reads inputs and outputs of which at least one is a group of arrays."""
-    prefixes = tuple(f"{name}/" for name in names if name is not None)
-    members = [stored for name, stored in file.arrays.items() if f"{name}/".startswith(prefixes)]
-    if len({stored.shape[:1] for stored in members}) > 1:
-        raise file.error("The arrays differ in their number of samples.")
-    selection = Selection(file, samples)
-
-    def read(name: str) -> PyTree[np.ndarray]:
-        if name in file.arrays:
-            return selection.read(samples_first(file, name))
-        children = {child: read(f"{name}/{child}") for child in _children(file, name)}
-        # A tuple is stored as a group whose members are numbered.
-        positions = [str(position) for position in range(len(children))]
-        if set(children) == set(positions):
-            return tuple(children[position] for position in positions)
-        return children
-
-    return Dataset(
-        inputs=_as_group_inputs(read(names.inputs)),
-        outputs=None if names.outputs is None else jax.tree.map(_as_floats, read(names.outputs)),
-        attributes={},
-    )
-
-
-def _as_group_inputs(inputs: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
-    """Beside floating-point arrays, integers and booleans are indices or switches, and stay so."""
-    has_floats = bool(integers.other_leaves(inputs))
-
-    def convert(array: np.ndarray) -> np.ndarray:
-        if has_floats and integers.is_integer(array):
-            return np.array(array)
-        return _as_inputs(array, values=None)
-
-    return jax.tree.map(convert, inputs)
-
-
-def _children(file: Contents, group: str) -> list[str]:
-    """The names of the arrays and groups directly inside a group, in the file's order."""
-    prefix = f"{group}/"
-    inside = [name.removeprefix(prefix) for name in file.arrays if name.startswith(prefix)]
-    return list(dict.fromkeys(name.partition("/")[0] for name in inside))
-
-
-def _refuse_repeated_endpoint(file: Contents, layout: Layout) -> None:
-    """Raises if the grid looks periodic with both ends stored, which the caller must decide."""
-    if layout.periodic is not None or file.is_ours:
-        return
-    if all(_repeats_endpoint(file, part) for part in layout.parts):
-        raise ArgumentError(
-            f"The grid of {file.path} ends on a copy of its first point. If it is periodic, pass ",
-            Argument("drop_endpoint", True),
-            ", since oracles leave that point out. To keep it, pass ",
-            Argument("drop_endpoint", False),
-            ".",
-        )
-
-
-def _repeats_endpoint(file: Contents, part: Part) -> bool:
-    """Whether the ends of each long space axis agree far better than neighbouring points do."""
-    last_frame = max(0, part.length(file, "t") - 1)
-    limits = {"s": slice(4), "t": slice(last_frame, None)}
-    index = tuple(limits.get(letter, slice(None)) for letter in part.axes)
-    examples = file.arrays[part.name].read(index)
-    space_axes = [
-        axis
-        for axis, letter in enumerate(part.axes)
-        if letter in "xyz?" and examples.shape[axis] > MAX_CHANNELS
-    ]
-    if examples.dtype.kind != "f" or not space_axes:
-        return False
-
-    def gap_from_first(point: int, axis: int) -> float:
-        return np.abs(examples.take(0, axis) - examples.take(point, axis)).max(initial=0)
-
-    return all(gap_from_first(-1, axis) < 1e-4 * gap_from_first(1, axis) for axis in space_axes)
-
-
-def _as_inputs(array: np.ndarray, values: tuple[float, float] | None) -> np.ndarray:
-    """Converts inputs to floats, with `values` in place of false and true."""
-    if values is None:
-        if array.dtype == bool:
-            raise ArgumentError(
-                "The inputs are boolean, and the file does not say what they stand for. Give the "
-                "numbers for false and true, as in ",
-                Argument("values", (3, 12)),
-                ".",
-            )
-        return _as_floats(array)
-    _require_real(array)
-    if len(values) != 2 or not ((array == 0) | (array == 1)).all():
-        raise ArgumentError(
-            Argument("values"), " is a pair, for inputs that hold only false and true."
-        )
-    low, high = np.array(values, np.float32)
-    return _as_floats(np.where(array, high, low))
-
-
-def _as_floats(array: np.ndarray) -> np.ndarray:
-    """Converts to a writable float32 or float64 array in C order, with a copy only if needed."""
-    _require_real(array)
-    is_double = array.dtype.kind == "f" and array.dtype.itemsize >= 8
-    dtype = np.float64 if is_double else np.float32
-    # A view of a few samples would keep all the others in memory.
-    is_partial_view = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
-    must_copy = is_partial_view or not array.flags.writeable
-    return np.array(array, dtype, order="C", copy=True if must_copy else None)
-
-
-def _require_real(array: np.ndarray) -> None:
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"The data has dtype {array.dtype}, but must hold real numbers.")
+def _refuse_keywords(reason: str, **keywords: Any) -> None:
+    for name, value in keywords.items():
+        if value is not None:
+            raise ArgumentError(Argument(name), f" {reason}.")

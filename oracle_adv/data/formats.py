@@ -14,7 +14,11 @@ import numpy as np
 from ..core.extras import require_extra
 from ..storage.solves import is_store
 from .contents import Contents, Index, StoredArray
+from .conventions import apply_conventions
+from .labelled import is_zarr, open_netcdf, open_zarr
 from .stores import arrays_of_store
+
+_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 @contextlib.contextmanager
@@ -24,26 +28,32 @@ def open_file(path: Path) -> Iterator[Contents]:
         arrays = arrays_of_store(path)
         yield Contents(path, {name: _in_memory(array) for name, array in arrays.items()})
         return
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder, but not a store of solves. Name a file.")
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        raise ValueError(f"{path} must end in one of {', '.join(_READERS)}.")
+    reader = open_zarr if is_zarr(path) else READERS[path.suffix.lower()]
     with contextlib.ExitStack() as open_files:
-        with _errors_name(path):
-            contents = reader(path, open_files)
-        # Damage may show only when values are read, so each `read` is decorated in the same way.
-        arrays = {
-            name: StoredArray(stored.shape, _errors_name(path)(stored.read))
-            for name, stored in contents.arrays.items()
-        }
+        with errors_name(path):
+            contents = apply_conventions(reader(path, open_files))
+        arrays = {name: _checked(path, name, stored) for name, stored in contents.arrays.items()}
         yield dataclasses.replace(contents, arrays=arrays)
 
 
+def _checked(path: Path, name: str, stored: StoredArray) -> StoredArray:
+    """The array, with the checks that can be made only once its values are read."""
+
+    def read(index: Index) -> np.ndarray:
+        with errors_name(path):
+            values = stored.read(index)
+        if values.dtype.kind not in "biuf":
+            raise ValueError(
+                f"{name!r} in {path} has dtype {values.dtype}, but must hold real numbers. Save "
+                "the real and the imaginary part of complex data as two arrays."
+            )
+        return values
+
+    return dataclasses.replace(stored, read=read)
+
+
 @contextlib.contextmanager
-def _errors_name(path: Path) -> Iterator[None]:
+def errors_name(path: Path) -> Iterator[None]:
     """Adds the path to errors. Each library has its own ways to refuse a file, and few name it."""
     try:
         yield
@@ -117,12 +127,27 @@ def _open_hdf5(path: Path, open_files: contextlib.ExitStack) -> Contents:
             return
         matlab_class = node.attrs.get("MATLAB_class")
         if matlab_class is None:
-            arrays[name] = StoredArray(node.shape, lambda index: np.asarray(node[index]))
+            arrays[name] = _from_hdf5(node)
         elif matlab_class not in (b"char", b"cell"):
             arrays[name] = _from_matlab(node, is_boolean=matlab_class == b"logical")
 
     file.visititems(visit)
     return Contents(path, arrays, dict(file.attrs))
+
+
+def _from_hdf5(dataset: Any) -> StoredArray:
+    """An HDF5 dataset. Its values may be packed as the CF conventions of NetCDF describe."""
+
+    def read(index: Index) -> np.ndarray:
+        stored = np.asarray(dataset[index])
+        packing = {name: dataset.attrs[name] for name in _PACKING if name in dataset.attrs}
+        if not packing:
+            return stored
+        xarray = require_extra("xarray", "data", "Reading packed values")
+        packed = xarray.Dataset({"values": ("entry", stored.ravel(), packing)})
+        return xarray.decode_cf(packed)["values"].to_numpy().reshape(stored.shape)
+
+    return StoredArray(dataset.shape, read, attributes=dataset.attrs)
 
 
 def _from_matlab(dataset: Any, is_boolean: bool) -> StoredArray:
@@ -141,11 +166,16 @@ def _open_mat(path: Path, open_files: contextlib.ExitStack) -> Contents:
     if major_version == 2:  # What MATLAB calls v7.3.
         return _open_hdf5(path, open_files)
 
-    def load(name: str) -> np.ndarray:
-        return scipy.io.loadmat(path, variable_names=name, mat_dtype=True)[name]
+    def load(name: str, matlab_class: str) -> np.ndarray:
+        # MATLAB may store doubles as small integers. SciPy's `mat_dtype` would restore them, but
+        # it also drops imaginary parts.
+        array = scipy.io.loadmat(path, variable_names=name)[name]
+        if np.iscomplexobj(array):
+            return array
+        return array.astype(bool if matlab_class == "logical" else matlab_class, copy=False)
 
     arrays = {
-        name: _loaded_on_first_use(shape, functools.partial(load, name))
+        name: _loaded_on_first_use(shape, functools.partial(load, name, matlab_class))
         for name, shape, matlab_class in scipy.io.whosmat(path)
         if matlab_class not in ("char", "cell", "struct", "sparse", "object")
     }
@@ -178,7 +208,7 @@ def _open_torch(path: Path, _open_files: contextlib.ExitStack) -> Contents:
     return Contents(path, arrays)
 
 
-_READERS = {
+READERS = {
     ".npy": _open_npy,
     ".npz": _open_npz,
     ".mat": _open_mat,
@@ -187,4 +217,8 @@ _READERS = {
     ".h5": _open_hdf5,
     ".hdf5": _open_hdf5,
     ".hdf": _open_hdf5,
+    ".nc": open_netcdf,
+    ".nc4": open_netcdf,
+    ".cdf": open_netcdf,
+    ".zarr": open_zarr,
 }

@@ -3,11 +3,15 @@
 import dataclasses
 import math
 
+import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from ..core.errors import Argument, ArgumentError
 from .contents import Contents, StoredArray
-from .names import Names
+
+_TIMES = ("t", "time", "t-coordinate")
+_FEW_CHANNELS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How to read a file.
+    """How to read a file. Its inputs and its outputs are each a `Part`, or a pytree of them.
 
     Attributes:
         inputs: The inputs, or a trajectory's initial states. It is `None` if the file has only
@@ -43,18 +47,21 @@ class Layout:
         times: The time of each frame, if the file says.
         periodic: Whether the grid is periodic, or `None` if that is unknown.
         attributes: What the file says about its problem.
+        is_group: Whether the input frames come from `inputs`, and the target frames from
+            `outputs`. Otherwise both are frames of the one trajectory that these make up.
     """
 
-    inputs: Part | None
-    outputs: Part | None
+    inputs: PyTree[Part] | None
+    outputs: PyTree[Part] | None
     first_frame: int = 0
     times: np.ndarray | None = None
     periodic: bool | None = None
     attributes: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_group: bool = False
 
     @property
     def parts(self) -> list[Part]:
-        return [part for part in (self.inputs, self.outputs) if part is not None]
+        return jax.tree.leaves((self.inputs, self.outputs))
 
 
 def samples_first(file: Contents, name: str) -> Part:
@@ -62,22 +69,33 @@ def samples_first(file: Contents, name: str) -> Part:
     return Part(name, "s" + "?" * (file.arrays[name].ndim - 1))
 
 
-def find_layout(file: Contents, names: Names, axes: str | None, wants_frames: bool) -> Layout:
-    """The layout of the named arrays: from `axes` if it is given, else from what the file shows."""
+def find_layout(
+    file: Contents, inputs: str, outputs: str | None, axes: str | None, wants_frames: bool
+) -> Layout:
+    """The layout of one or two arrays: from `axes` if given, else from what the file shows."""
     if axes is not None:
-        _check_axes(file, names, axes)
-    if names.outputs is None:
-        return _one_array(file, names.inputs, axes, wants_frames)
-    return _two_arrays(file, names.inputs, names.outputs, axes)
+        check_axes(file, with_most_axes(file, [outputs or inputs, inputs]), axes)
+    if outputs is None:
+        return _one_array(file, inputs, axes, wants_frames)
+    return _two_arrays(file, inputs, outputs, axes)
 
 
-def _check_axes(file: Contents, names: Names, axes: str) -> None:
-    name = names.outputs or names.inputs
-    if file.arrays[names.inputs].ndim > file.arrays[name].ndim:
-        name = names.inputs
+def with_most_axes(file: Contents, names: list[str]) -> str:
+    """The array that a single string of `axes` describes."""
+    return max(names, key=lambda name: file.arrays[name].ndim)
+
+
+def stored_times(file: Contents) -> np.ndarray | None:
+    """The times of a file's frames, if it says or has a vector with a customary name."""
+    found = [file.times, *map(file.vector, _TIMES)]
+    return next((times for times in found if times is not None), None)
+
+
+def check_axes(file: Contents, name: str, axes: str) -> None:
+    """Raises unless `axes` has a letter for each axis of an array. Only c may be repeated."""
     stored = file.arrays[name]
-    distinct_letters = set(axes) & set("stcxyz")
-    if not len(axes) == len(distinct_letters) == stored.ndim:
+    num_valid = len(set(axes) & set("stxyz")) + axes.count("c")
+    if not len(axes) == num_valid == stored.ndim:
         raise ArgumentError(
             Argument("axes", axes),
             f" needs one letter for each axis of {name!r} {stored.shape}: s for samples, t for "
@@ -85,7 +103,8 @@ def _check_axes(file: Contents, names: Names, axes: str) -> None:
         )
 
 
-def _ambiguous(file: Contents, name: str) -> ArgumentError:
+def ambiguous(file: Contents, name: str) -> ArgumentError:
+    """The error for an array whose axes the caller has to name."""
     ndim = file.arrays[name].ndim
     space = "xyz"[: ndim - 2]
     examples = {1: ["s", "x"], 2: ["sx", "tx"], 3: ["sxy", "stx", "scx"]}.get(
@@ -107,16 +126,20 @@ def _one_array(file: Contents, name: str, axes: str | None, wants_frames: bool) 
         if x is not None:
             return _pdebench_1d(file, Part(name, axes or "stx"), x)
     if axes is None:
-        axes = _guess_axes(file, name, wants_frames)
+        axes = guess_axes(file, name, wants_frames)
     if "t" in axes:
-        return Layout(inputs=None, outputs=Part(name, axes), times=file.vector("t"))
+        return Layout(inputs=None, outputs=Part(name, axes), times=stored_times(file))
     return Layout(inputs=Part(name, axes), outputs=None)
 
 
 def _pdebench_1d(file: Contents, trajectory: Part, x: np.ndarray) -> Layout:
     attributes = {"length": float(len(x) * (x[1] - x[0]))}
     nu = file.number("Nu")
-    if nu is not None:  # Burgers. The older files, with twice the flux, start left of zero.
+    if nu is None:
+        attributes |= file.numbers(speed="beta")  # Advection.
+    elif file.number("rho") is not None:
+        attributes |= file.numbers(diffusivity="Nu", rho="rho")  # Reaction-diffusion.
+    else:  # Burgers. The older files, with twice the flux, start left of zero.
         attributes["viscosity"] = nu / math.pi
         attributes["flux_factor"] = 2.0 if x[0] < 0 else 1.0
     return Layout(
@@ -128,24 +151,30 @@ def _pdebench_1d(file: Contents, trajectory: Part, x: np.ndarray) -> Layout:
     )
 
 
-def _guess_axes(file: Contents, name: str, wants_frames: bool) -> str:
+def guess_axes(file: Contents, name: str, wants_frames: bool) -> str:
     """The axes of a lone array, if its shape and the file's coordinates allow only one reading."""
     shape = file.arrays[name].shape
     x = file.vector("x")
-    times = file.vector("t")
+    times = stored_times(file)
     if len(shape) == 2 and x is not None and times is not None:
         if len(x) != len(times) and {len(x), len(times)} == set(shape):
             return "xt" if shape[0] == len(x) else "tx"
     elif wants_frames:
         # Only the wish for frames tells time from channels, or from z. The grid must be square.
         if len(shape) == 4 and shape[1] != shape[3] and shape[2] in (shape[1], shape[3]):
-            return "stxy" if shape[2] == shape[3] else "sxyt"
+            axes = "stxy" if shape[2] == shape[3] else "sxyt"
+            num_frames = shape[axes.index("t")]
+            # One trajectory, stored as (time, x, y, channels), has a shape of this kind too.
+            ends_in_channels = axes == "sxyt" and num_frames <= _FEW_CHANNELS
+            starts_with_time = times is not None and len(times) == shape[0] != num_frames
+            if not ends_in_channels and not starts_with_time:
+                return axes
     else:
         is_line_or_square = len(shape) == 2 or (len(shape) == 3 and shape[1] == shape[2])
-        may_have_time = times is not None and len(times) in shape[1:]
+        may_have_time = times is not None and len(times) in shape
         if is_line_or_square and not may_have_time:
             return samples_first(file, name).axes
-    raise _ambiguous(file, name)
+    raise ambiguous(file, name)
 
 
 def _two_arrays(file: Contents, inputs: str, outputs: str, axes: str | None) -> Layout:
@@ -159,7 +188,7 @@ def _two_arrays(file: Contents, inputs: str, outputs: str, axes: str | None) -> 
     elif (inputs, outputs) == ("coeff", "sol") and len(input_shape) == len(output_shape) == 3:
         return Layout(Part(inputs, "sxy"), Part(outputs, "sxy"), periodic=False)  # FNO's Darcy.
     elif (inputs, outputs) == ("nu", "tensor") and output_shape[1:] == (1, *input_shape[1:]):
-        source = _attribute(file, "source", stored_as="beta")  # PDEBench's Darcy.
+        source = file.numbers(source="beta")  # PDEBench's Darcy.
         return Layout(Part(inputs, "sxy"), Part(outputs, "s1xy"), attributes=source)
     elif output_shape == (1, *input_shape[:1]) != input_shape:  # MATLAB's row of scalars.
         layout = Layout(samples_first(file, inputs), Part(outputs, "1s"))
@@ -167,12 +196,7 @@ def _two_arrays(file: Contents, inputs: str, outputs: str, axes: str | None) -> 
         layout = _with_axes(file, inputs, outputs, _guess_trajectory_axes(file, inputs, outputs))
     else:
         layout = Layout(samples_first(file, inputs), samples_first(file, outputs))
-    return dataclasses.replace(layout, attributes=_attribute(file, "viscosity", stored_as="visc"))
-
-
-def _attribute(file: Contents, name: str, stored_as: str) -> dict[str, float]:
-    value = file.number(stored_as)
-    return {} if value is None else {name: value}
+    return dataclasses.replace(layout, attributes=file.numbers(viscosity="visc"))
 
 
 def _extra_axes(input_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> list[int]:
@@ -203,10 +227,10 @@ def _guess_trajectory_axes(file: Contents, inputs: str, outputs: str) -> str:
         axis
         for axis in extra_axes
         if output_shape[axis] > 1
-        and _has_frame_zero(file, inputs, outputs, sample_axis=0, time_axis=axis)
+        and has_frame_zero(file, inputs, outputs, sample_axis=0, time_axis=axis)
     ]
     if len(time_axes) != 1:
-        raise _ambiguous(file, outputs)
+        raise ambiguous(file, outputs)
     before = time_axes[0] - 1
     return f"s{space[:before]}t{space[before:]}"
 
@@ -237,7 +261,7 @@ def _with_axes(file: Contents, inputs: str, outputs: str, axes: str) -> Layout:
     if "t" not in axes:
         return layout
     frames_match_inputs = input_axes == axes.replace("t", "")
-    if frames_match_inputs and _has_frame_zero(
+    if frames_match_inputs and has_frame_zero(
         file, inputs, outputs, sample_axis=axes.find("s"), time_axis=axes.index("t")
     ):
         return layout
@@ -245,7 +269,7 @@ def _with_axes(file: Contents, inputs: str, outputs: str, axes: str) -> Layout:
     return dataclasses.replace(layout, first_frame=1, times=times)
 
 
-def _has_frame_zero(
+def has_frame_zero(
     file: Contents, inputs: str, outputs: str, *, sample_axis: int, time_axis: int
 ) -> bool:
     """Whether a trajectory's first entry stands for its initial state, judging by one sample.

@@ -1,10 +1,14 @@
 """Which arrays of a file are the inputs and the outputs."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..core.errors import Argument
+from ..core.errors import Argument, ArgumentError
 from ..storage.pairs import FORMAT_VERSION
 from .contents import Contents
+
+# The name of an array, a group or a column. Several names stand for a dictionary.
+Choice = str | tuple[str, ...]
 
 
 class Names(NamedTuple):
@@ -15,8 +19,8 @@ class Names(NamedTuple):
         outputs: The outputs, or the trajectory that follows the inputs, or `None`.
     """
 
-    inputs: str
-    outputs: str | None
+    inputs: Choice
+    outputs: Choice | None
 
 
 _KNOWN_PAIRS = [
@@ -30,11 +34,28 @@ _KNOWN_PAIRS = [
 _COORDINATES = ("x", "t", "x-coordinate")
 
 
-def choose_names(file: Contents, inputs: str | None, outputs: str | None) -> Names:
+def as_choice(keyword: str, names: str | Sequence[str] | None) -> Choice | None:
+    """Checks the caller's `inputs` or `outputs`."""
+    if names is None or isinstance(names, str):
+        return names
+    several = tuple(names) if isinstance(names, Iterable) else ()
+    are_names = all(isinstance(name, str) for name in several)
+    if not several or not are_names or len(set(several)) < len(several):
+        raise ArgumentError(Argument(keyword, names), " must be a name, or several that differ.")
+    return several
+
+
+def each_name(choice: Choice | None) -> tuple[str, ...]:
+    """The names in a choice, however many there are."""
+    return (choice,) if isinstance(choice, str) else choice or ()
+
+
+def choose_names(file: Contents, inputs: Choice | None, outputs: Choice | None) -> Names:
     """Takes the names that the caller gave, and works out the others where there is no doubt."""
-    for keyword, name in (("inputs", inputs), ("outputs", outputs)):
-        if name is not None and name not in file.names:
-            raise file.error(Argument(keyword, name), " names no array.")
+    for keyword, choice in (("inputs", inputs), ("outputs", outputs)):
+        for name in each_name(choice):
+            if name not in file.arrays and not file.children(name):
+                raise file.error(Argument(keyword, name), " names no array.")
     if inputs is not None:
         return Names(inputs, outputs)
 
@@ -52,8 +73,10 @@ def choose_names(file: Contents, inputs: str | None, outputs: str | None) -> Nam
         return matching[0]
     if len(pairs) == 1 and outputs != pairs[0].inputs:
         return Names(pairs[0].inputs, outputs)
+    if file.state is not None:
+        return Names(file.state, outputs)
 
-    candidates = [name for name in file.arrays if name != outputs]
+    candidates = [name for name in file.arrays if name not in each_name(outputs)]
     if outputs is not None or any(name in file.arrays for name in _COORDINATES):
         candidates = [name for name in candidates if _is_more_than_a_vector(file, name)]
     if len(candidates) == 1:
@@ -68,18 +91,21 @@ def _known_pairs(file: Contents) -> list[Names]:
     names = file.names
     prefixes = {name[: name.rfind("/") + 1] for name in names}
     pairs = [
-        Names(prefix + inputs, prefix + outputs)
+        (prefix + inputs, prefix + outputs)
         for prefix in sorted(prefixes)
         for inputs, outputs in _KNOWN_PAIRS
     ]
-    return [pair for pair in pairs if set(pair) <= names and not _are_coordinates(file, pair)]
+    return [
+        Names(*pair) for pair in pairs if set(pair) <= names and not _are_coordinates(file, pair)
+    ]
 
 
-def _are_coordinates(file: Contents, pair: Names) -> bool:
+def _are_coordinates(file: Contents, pair: tuple[str, str]) -> bool:
     """Coordinates are often called x and y too. The data beside them is then at least as large."""
-    if not pair.inputs.endswith("x") or pair.inputs not in file.arrays:
+    first, _ = pair
+    if not first.endswith("x") or first not in file.arrays:
         return False
-    least = max(file.arrays[pair.inputs].size, 2)
+    least = max(file.arrays[first].size, 2)
     return any(stored.size >= least for name, stored in file.arrays.items() if name not in pair)
 
 

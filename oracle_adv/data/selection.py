@@ -1,10 +1,12 @@
 """Reading the samples, points and frames that the caller chose."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jaxtyping import Int, PyTree
 
 from ..core.arguments import check_count
 from ..core.errors import Argument, ArgumentError
@@ -18,16 +20,39 @@ Frames = int | Iterable[int]
 MAX_CHANNELS = 8
 
 
+def choose_rows(
+    samples: Samples, count: int, error: Callable[..., ArgumentError] = ArgumentError
+) -> Int[np.ndarray, " rows"]:
+    """The indices of the chosen samples, out of `count`. `error` makes the error from its parts."""
+    if count == 0:
+        raise error("There are no samples.")
+    is_short = len(repr(samples)) <= 40
+    argument = Argument("samples", samples) if is_short else Argument("samples")
+    if isinstance(samples, int | np.integer):
+        check_count("samples", samples)
+        if samples > count:
+            raise error(argument, f" does not fit {count} samples.")
+        return np.arange(samples)
+    try:
+        rows = np.arange(count)[slice(None) if samples is None else samples]
+    except IndexError as cause:
+        raise error(argument, f" does not fit {count} samples.") from cause
+    if rows.ndim != 1 or not rows.size:
+        raise error(argument, f" chooses none of {count} samples.")
+    return rows
+
+
 @dataclasses.dataclass(frozen=True)
 class Selection:
     """A choice of samples and points of a file. See `load_dataset` for the meaning of each field.
 
     Attributes:
+        rows: The indices of the chosen samples.
         periodic: Whether the file's grid is periodic, or `None` if that is unknown.
     """
 
     file: Contents
-    samples: Samples
+    rows: Int[np.ndarray, " rows"]
     stride: int = 1
     drop_endpoint: bool = False
     periodic: bool | None = None
@@ -38,9 +63,8 @@ class Selection:
         The result's axes are the samples, any channels, and then x, y and z.
         """
         stored = self.file.arrays[part.name]
-        rows = self._rows(part.length(self.file, "s"))
         # HDF5 reads rows only in ascending order, and each of them once.
-        sorted_rows, order = np.unique(rows, return_inverse=True)
+        sorted_rows, order = np.unique(self.rows, return_inverse=True)
         not_space = {"s": _as_index(sorted_rows), "t": time_index, "c": slice(None), "1": 0}
         index = tuple(
             not_space[letter] if letter in not_space else self._points(part, letter, length)
@@ -51,32 +75,9 @@ class Selection:
         remaining = part.axes.replace("t", "").replace("1", "")
         ranks = ["scxyz?".index(letter) for letter in remaining]
         array = array.transpose(np.argsort(ranks, stable=True).tolist())
-        if "s" not in remaining:
-            array = array[None]
-        return array if np.array_equal(rows, sorted_rows) else array[order]
-
-    def _rows(self, count: int) -> np.ndarray:
-        """The indices of the chosen samples, out of `count`."""
-        samples = slice(None) if self.samples is None else self.samples
-        if isinstance(samples, int | np.integer):
-            check_count("samples", samples)
-            if samples > count:
-                raise self._refuse_samples(f" does not fit {count} samples.")
-            return np.arange(samples)
-        try:
-            rows = np.arange(count)[samples]
-        except IndexError as error:
-            raise self._refuse_samples(f" does not fit {count} samples.") from error
-        if rows.ndim != 1 or not rows.size:
-            raise self._refuse_samples(f" chooses none of {count} samples.")
-        return rows
-
-    def _refuse_samples(self, problem: str) -> ArgumentError:
-        if self.samples is None:
-            return self.file.error("There are no samples.")
-        is_short = len(repr(self.samples)) <= 40
-        argument = Argument("samples", self.samples) if is_short else Argument("samples")
-        return self.file.error(argument, problem)
+        if "s" not in remaining:  # The file's only sample, or what all its samples share.
+            return np.broadcast_to(array, (len(self.rows), *array.shape))
+        return array if np.array_equal(self.rows, sorted_rows) else array[order]
 
     def _points(self, part: Part, letter: str, length: int) -> slice:
         """The chosen points of one space axis."""
@@ -133,36 +134,63 @@ class FramePair(NamedTuple):
         time: From the first input frame to the last target frame, or `None` if it is unknown.
     """
 
-    inputs: np.ndarray
-    outputs: np.ndarray
+    inputs: PyTree[np.ndarray]
+    outputs: PyTree[np.ndarray]
     time: float | None
 
 
-def read_frames(
-    selection: Selection, layout: Layout, trajectory: Part, frames: tuple[Frames, Frames]
-) -> FramePair:
+def read_frames(selection: Selection, layout: Layout, frames: tuple[Frames, Frames]) -> FramePair:
     """Reads the input and the target frames. Several frames are stacked after the samples."""
-    count = trajectory.length(selection.file, "t") + layout.first_frame
-    input_numbers, target_numbers = _frame_numbers(selection.file, frames, count)
+    file = selection.file
+    lengths = {part.length(file, "t") for part in layout.parts if "t" in part.axes}
+    if len(lengths) > 1:
+        raise file.error("The arrays differ in their number of frames.")
+    count = lengths.pop() + layout.first_frame
+    if count < 2:
+        raise file.error("A trajectory needs two frames. Check its ", Argument("axes"), ".")
+    input_numbers, target_numbers = _frame_numbers(file, frames, count)
+    is_one_trajectory = not layout.is_group
+    if not is_one_trajectory:
+        _check_group_frames(layout, frames, input_numbers, target_numbers)
 
-    def read_frame(number: int) -> np.ndarray:
-        if number == 0 and layout.inputs is not None:
+    def read_frame(part: Part, number: int) -> np.ndarray:
+        if is_one_trajectory and number == 0 and layout.inputs is not None:
             return selection.read(layout.inputs)
-        return selection.read(trajectory, time_index=number - layout.first_frame)
+        return selection.read(part, time_index=number - layout.first_frame)
 
-    def read_side(chosen: Frames, numbers: list[int]) -> np.ndarray:
-        if isinstance(chosen, Iterable):
-            return np.stack([read_frame(number) for number in numbers], axis=1)
-        return read_frame(numbers[0])
+    def read_side(parts: PyTree[Part], chosen: Frames, numbers: list[int]) -> PyTree[np.ndarray]:
+        def read(part: Part) -> np.ndarray:
+            if "t" not in part.axes:
+                return selection.read(part)
+            if isinstance(chosen, Iterable):
+                return np.stack([read_frame(part, number) for number in numbers], axis=1)
+            return read_frame(part, numbers[0])
+
+        return jax.tree.map(read, parts)
 
     time = None
     if layout.times is not None and len(layout.times) >= count:
         time = float(layout.times[target_numbers[-1]] - layout.times[input_numbers[0]])
+    input_parts = layout.outputs if is_one_trajectory else layout.inputs
     return FramePair(
-        inputs=read_side(frames[0], input_numbers),
-        outputs=read_side(frames[1], target_numbers),
+        inputs=read_side(input_parts, frames[0], input_numbers),
+        outputs=read_side(layout.outputs, frames[1], target_numbers),
         time=time,
     )
+
+
+def _check_group_frames(
+    layout: Layout, frames: tuple[Frames, Frames], inputs: list[int], targets: list[int]
+) -> None:
+    """Raises if frames are asked of arrays that do not hold them."""
+    if inputs != [0] and not any("t" in part.axes for part in jax.tree.leaves(layout.inputs)):
+        raise ArgumentError(
+            Argument("frames", frames), " must start at 0, since the inputs have no time axis."
+        )
+    if min(targets) < layout.first_frame:
+        raise ArgumentError(
+            Argument("frames", frames), " asks for frame 0, but the outputs start at frame 1."
+        )
 
 
 def _frame_numbers(file: Contents, frames: tuple[Frames, Frames], count: int) -> list[list[int]]:

@@ -153,7 +153,8 @@ def explaining_scalar_samples(xs: PyTree[Array]) -> Iterator[None]:
     except ArgumentError:
         raise
     except Exception as error:
-        if any(leaf.ndim > 1 for leaf in jax.tree.leaves(xs)):
+        is_table = isinstance(xs, dict) and len(xs) > 1  # Its columns are meant to be scalars.
+        if is_table or any(leaf.ndim > 1 for leaf in jax.tree.leaves(xs)):
             raise
         raise ValueError(
             "`xs` has one axis, which is the batch axis, so each sample is a scalar. For a single "

@@ -18,6 +18,7 @@ from ..metrics.local import JacobianError
 from ..metrics.operator_norm import OperatorNorm
 from ..metrics.scores import Scores
 from ..metrics.statistics import mean_interval
+from ..storage.tables import category_text
 from .findings import ModelAudit
 
 Figures = dict[str, Any]  # `audit.json`, or a part of it.
@@ -36,6 +37,7 @@ class Subject:
         attacked: The inputs that were attacked in full.
         measure: The outputs, and what each is judged against.
         discrete: Whether the constraint flips entries, and does not move them by degrees.
+        categories: The texts that the codes of each column of text stand for.
     """
 
     inputs: PyTree[np.ndarray]
@@ -44,6 +46,7 @@ class Subject:
     attacked: Int[np.ndarray, " attacked"]
     measure: Measure
     discrete: bool
+    categories: dict[str, tuple[str, ...]]
 
 
 def summarise(found: ModelAudit, subject: Subject) -> Figures:
@@ -205,6 +208,10 @@ def _worst_cases(found: ModelAudit, subject: Subject) -> list[Figures]:
             part.name: _pair(part, clean, case.inputs, names=("clean", "attacked"))
             for part in subject.input_parts
         }
+        for name, texts in subject.categories.items():
+            if "clean" in inputs.get(name, ()):
+                codes = inputs[name]["clean"], inputs[name]["attacked"]
+                inputs[name]["texts"] = [category_text(code, texts) for code in codes]
         outputs = {
             part.name: _pair(part, case.labels, case.predictions, names=("solver", "model"))
             for part in subject.measure.parts

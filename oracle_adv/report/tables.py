@@ -188,7 +188,7 @@ def _case_column(case: Figures, show: Show, outputs: list[Figures]) -> dict[str,
             cells[f"{name}: RMS change"] = number(values["rms_change"])
             cells[f"{name}: largest change"] = number(values["largest_change"])
             continue
-        clean, attacked = two_values(values["clean"], values["attacked"])
+        clean, attacked = values.get("texts") or two_values(values["clean"], values["attacked"])
         cells[f"{name}: clean → attacked"] = f"{clean} → {attacked}"
     for name, values in case["outputs"].items():
         cells[f"{name}: solver, model"] = ", ".join(two_values(values["solver"], values["model"]))

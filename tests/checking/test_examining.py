@@ -175,7 +175,8 @@ def test_a_good_model_keeps_its_derivative(name):
 
 
 def test_a_detached_branch_in_pytorch_is_found():
-    torch = pytest.importorskip("torch")
+    import torch
+
     assert not model_examined(oa.TorchModel(lambda x: torch.relu(x) + x * x)).uses_differences
     assert model_examined(oa.TorchModel(lambda x: torch.relu(x) + x.detach() * x)).uses_differences
 

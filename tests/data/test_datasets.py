@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 import scipy.io
-import torch
 from helpers import gap
 
 import oracle_adv as oa
@@ -28,6 +27,8 @@ def write(path, attributes=None, **arrays):
     elif path.suffix == ".npz":
         np.savez(path, **arrays)
     elif path.suffix == ".pt":  # As strided views of larger tensors.
+        import torch
+
         torch.save(
             {k: torch.from_numpy(np.stack([v, v], -1))[..., 1] for k, v in arrays.items()}, path
         )
@@ -229,14 +230,17 @@ class Trap:
         return os.mkdir, ("unpickled",)
 
 
-def test_no_pickle_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["a.pt", "a.npy", "a.npz"])
+def test_no_pickle_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.save({"x": Trap()}, "a.pt")
+    if name == "a.pt":
+        import torch
+
+        torch.save({"x": Trap()}, name)
     np.save("a.npy", np.array([Trap()]))
     np.savez("a.npz", x=np.array([Trap()]))
-    for name in ("a.pt", "a.npy", "a.npz"):
-        with pytest.raises(ValueError, match="objects"):
-            oa.load_dataset(name)
+    with pytest.raises(ValueError, match="objects"):
+        oa.load_dataset(name)
     assert not os.path.exists("unpickled")
 
 

@@ -115,7 +115,8 @@ def jit_made_inside():
 
 
 def pytorch_weights():
-    torch = pytest.importorskip("torch")
+    import torch
+
     weight = torch.full((4,), 2.0)
     return lambda x: weight.numpy() * x, weight.fill_
 
