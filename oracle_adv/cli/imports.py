@@ -73,7 +73,7 @@ def model_from(spec: str, like: str | None, add_channel: bool = False) -> Callab
     if is_import(spec):
         model = import_object(spec)
         _check_takes_an_input(model, spec)
-        return TorchModel(model, add_channel=add_channel) if is_torch(model) else model
+        return _bridged(model, add_channel)
     if not os.path.isfile(spec):
         raise FileNotFoundError(f"There is no model file {spec}. Give a file, or module:name.")
     if spec.endswith(".py"):
@@ -83,9 +83,13 @@ def model_from(spec: str, like: str | None, add_channel: bool = False) -> Callab
             f"--model {spec} is a PyTorch file, which does not say how to build its network. Build "
             "and load the module in a Python file, and give it as module:name."
         )
-    template = None if like is None else import_object(like)
+    template = None if like is None else _bridged(import_object(like), add_channel)
     with spelled_as(like="--like module:name"):
         return load_model(spec, like=template)
+
+
+def _bridged(model: Any, add_channel: bool) -> Callable:
+    return TorchModel(model, add_channel=add_channel) if is_torch(model) else model
 
 
 def _check_takes_an_input(model: Any, spec: str) -> None:

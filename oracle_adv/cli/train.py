@@ -20,7 +20,7 @@ from ..training.checkpoint import resume_or_replace
 from ..training.history import TrainResult
 from .budget import Budget
 from .imports import model_from
-from .messages import IGNORE_OUTPUTS, OVERWRITE, spelled_as
+from .messages import IGNORE_OUTPUTS, OVERWRITE, Switch, spelled_as
 from .options import (
     Data,
     Solver,
@@ -43,6 +43,7 @@ def train(
     out: Path,
     model: str | None = None,
     like: str | None = None,
+    add_channel: bool = False,
     clean: bool = False,
     epochs: int | None = None,
     max_seconds: float | None = None,
@@ -61,8 +62,10 @@ def train(
         budget: How far an input may move. A benchmark has its own budget.
         keeping: What happens to the solves of an ExternalOracle.
         out: The folder for model.safetensors, history.json and training_solves.npz.
-        model: A saved file, or module:name. Without it, a benchmark makes a new one.
+        model: A saved file, or module:name for a JAX model or a PyTorch module, which is saved as
+            a state dict. Without it, a benchmark makes a new one.
         like: module:name of a model with the same structure, for files of your own classes.
+        add_channel: Give a PyTorch module a channel axis that the inputs lack.
         clean: Train on the clean inputs, with no attack.
         epochs: The most passes over the inputs: 100, unless there is another limit.
         max_seconds: A limit on the training time.
@@ -89,7 +92,7 @@ def train(
     if model is None:
         initial_model = _new_model(solver, oracle, dataset.inputs, keys.model, chosen_devices)
     else:
-        initial_model = model_from(model, like)
+        initial_model = model_from(model, like, add_channel)
 
     def fit() -> TrainResult:
         return loop.train(
@@ -122,6 +125,7 @@ def train(
             drop_endpoint="--drop-endpoint",
             learning_rate="--learning-rate",
             batch_size="--batch-size",
+            add_channel=Switch("--add-channel", True),
             directory="--out",
             overwrite=OVERWRITE,
         ):

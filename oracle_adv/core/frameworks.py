@@ -36,6 +36,18 @@ def is_frozen(node: Any) -> bool:
     return is_state or isinstance(node, Frozen)
 
 
+def is_flax(node: Any) -> bool:
+    """Whether this is a module or a variable of Flax NNX."""
+    return isinstance(node, (_nnx("Module"), _nnx("Variable")))
+
+
+def flax_attributes(node: Any) -> dict[str, Any] | None:
+    """The public attributes of a Flax NNX module, or `None` for anything else."""
+    if not isinstance(node, _nnx("Module")):
+        return None
+    return {name: value for name, value in vars(node).items() if not name.startswith("_")}
+
+
 def is_torch(model: Any) -> bool:
     """Whether this is a PyTorch module."""
     return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))

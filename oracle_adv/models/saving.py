@@ -12,9 +12,14 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..core.errors import Argument, ArgumentError
-from ..storage.tensors import FileKind, named_leaves, restore
+from ..core.frameworks import is_torch
+from ..core.sharing import find_sharing, with_sharing
+from ..external.torch_model import TorchModel
+from ..storage.tensors import FileKind, as_numpy, named_leaves, restore
+from . import state_dicts
 from .adapted import Adapted, Affine
 from .deeponet import DeepONet
+from .description import describe, first_difference
 from .fno import FNO
 from .recurrent import Recurrent
 
@@ -30,23 +35,31 @@ def save_model(path: str | os.PathLike, model: PyTree) -> None:
     """Writes a model's weights, normalisers and architecture to one file.
 
     The file replaces any other at that path in one step. A model that holds your own classes or
-    functions is saved without its architecture, and needs `like=` to load.
+    functions is saved without its architecture, and needs `like=` to load. A `TorchModel` is saved
+    as its module's state dict, which `safetensors.torch.load_file` also reads.
 
     Args:
         path: Where to write. By convention its name ends in `.safetensors`.
-        model: A pytree of weights, such as an Equinox module.
+        model: A pytree of weights, such as an Equinox module; or a `TorchModel`.
     """
     if isinstance(model, str | os.PathLike):
         raise TypeError("`save_model` takes the path first, and then the model.")
-    if not named_leaves(model):
+    if is_torch(model):
+        model = TorchModel(model)
+    if isinstance(model, TorchModel):
+        state_dicts.save_state_dict(path, model)
+        return
+    arrays = state_dicts.with_states_as_arrays(model)
+    if not named_leaves(arrays):
         raise ValueError(
             "`model` holds no arrays to save. Weights that a function closes over cannot be "
             "reached: keep them in an `equinox.Module`."
         )
-    _FILE.write(path, model, {"architecture": _architecture(model)})
+    header = {"architecture": _architecture(model), "description": describe(model)}
+    _FILE.write(path, arrays, header)
 
 
-def load_model(path: str | os.PathLike, *, like: PyTree = None) -> Any:
+def load_model(path: str | os.PathLike, *, like: PyTree = None, strict: bool = True) -> Any:
     """Reads a model that [`save_model`][oracle_adv.save_model] wrote.
 
     It runs no code from the file.
@@ -54,8 +67,16 @@ def load_model(path: str | os.PathLike, *, like: PyTree = None) -> Any:
     Args:
         path: The file to read.
         like: A model of the same structure. The result is a copy of it with the file's weights.
-            It is needed only if the model holds your own classes or functions.
+            It is needed only if the model holds your own classes or functions. For a state dict
+            it is a `TorchModel` or a PyTorch module.
+        strict: Whether to refuse a `like` with other classes, settings or activation functions
+            than the saved model had, as by default. A state dict does not record those.
     """
+    if is_torch(like):
+        return state_dicts.load_state_dict(path, TorchModel(like)).module
+    if isinstance(like, TorchModel):
+        return state_dicts.load_state_dict(path, like)
+    state_dicts.refuse_state_dict(path)
     tensors, header = _FILE.read(path)
     if like is None:
         if header["architecture"] is None:
@@ -65,10 +86,33 @@ def load_model(path: str | os.PathLike, *, like: PyTree = None) -> Any:
                 Argument("like"),
                 ".",
             )
-        like = _skeleton(header["architecture"])
+        skeleton = _skeleton(header["architecture"])
         # Every leaf of a built-in model is a JAX array, and this way none takes a compilation.
-        tensors = jax.device_put(tensors)
-    return restore(tensors, like, path, "the model")
+        return restore(jax.device_put(tensors), skeleton, path, "the model")
+
+    if "description" in header:
+        arrays = restore(tensors, state_dicts.with_states_as_arrays(like), path, "the model")
+        model = state_dicts.with_states_loaded(arrays, like, path)
+    else:  # Release 0.1.0 wrote no description, and no weights of PyTorch networks.
+        model = restore(tensors, like, path, "the model")
+    difference = first_difference(header.get("description", {}), describe(model))
+    if strict and difference is not None:
+        raise ArgumentError(
+            Argument("like"),
+            f" computes something else than the model in {path}: {difference}. Build it as that "
+            "one was built. If the change is meant, give `load_model` the argument `strict=False`.",
+        )
+    return _with_sharing_of(like, model)
+
+
+def _with_sharing_of(like: PyTree, model: PyTree) -> PyTree:
+    """The model with the shared layers of its template, unless the file's copies of them differ."""
+    sharing = find_sharing(like)
+    if not sharing:
+        return model
+    shared = with_sharing(model, sharing)
+    pairs = zip(named_leaves(model).values(), named_leaves(shared).values(), strict=True)
+    return shared if all(np.array_equal(as_numpy(a), as_numpy(b)) for a, b in pairs) else model
 
 
 def _architecture(model: PyTree) -> Any:

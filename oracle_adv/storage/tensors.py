@@ -41,13 +41,14 @@ class FileKind(NamedTuple):
         """Reads the tensors and the header. It refuses a damaged, foreign or newer file."""
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                header = self._header(path, file.metadata() or {})
+                header = self.header(path, file.metadata() or {})
                 names = file.keys()
                 return {name: file.get_tensor(name) for name in names}, header
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is cut short, or not a safetensors file: {error}") from error
 
-    def _header(self, path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
+    def header(self, path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
+        """The header in a file's metadata. It refuses a foreign or newer file."""
         if self.key not in metadata:
             raise ValueError(f"{path} is a safetensors file, but `{self.writer}` did not write it.")
         header = json.loads(metadata[self.key])

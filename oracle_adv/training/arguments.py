@@ -13,6 +13,8 @@ from ..core import trees
 from ..core.arguments import check_count, check_positive, check_type
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import as_key
+from ..execution.devices import Devices, as_mesh
+from ..external.torch_training import trains_torch
 from ..fitting.losses import RelativeLoss
 from ..fitting.spread_loss import loss_for_run
 from ..oracles.labels import Labelled
@@ -62,6 +64,18 @@ def check_evaluation(evaluate: Callable | None, evaluate_every: int) -> None:
     check_count("evaluate_every", evaluate_every)
     if evaluate is None and evaluate_every != 1:
         raise ValueError("`evaluate_every` says how often to call `evaluate`, so it needs one.")
+
+
+def choose_devices(devices: Devices, model: Any) -> Devices:
+    """The user's devices, or none for a PyTorch network, which stays on its own."""
+    mesh = as_mesh(devices)
+    if mesh is None or not trains_torch(model):
+        return devices
+    if mesh.is_multi_process:
+        raise ArgumentError(
+            "A PyTorch model is trained in one process, but ", Argument("devices"), " has several."
+        )
+    return None
 
 
 def choose_source(source: AbstractSource | None) -> AbstractSource:

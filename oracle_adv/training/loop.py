@@ -11,14 +11,16 @@ from ..checking.dataset import as_outputs, solves_for_stored_pairs
 from ..constraints.product import Constraints, as_constraint
 from ..core.batches import sample_size
 from ..core.progress import progress_bar
+from ..core.sharing import find_sharing, with_sharing
 from ..execution.devices import Devices, as_mesh, off_other_meshes
 from ..execution.tracing import trace_scope
+from ..external.torch_training import trains_torch, with_trainable_weights, with_weights_loaded
 from ..fitting.losses import Loss
 from ..fitting.optimiser import Schedule, linear_decay, soap
 from ..oracles import tasks
-from ..oracles.error_operator import ErrorOperator
+from ..oracles.error_operator import ErrorOperator, as_oracle
 from ..oracles.paid import external_solvers, keeping_solves, versions_of
-from ..oracles.protocol import AbstractOracle
+from ..oracles.protocol import AbstractOracle, prepare
 from . import arguments
 from .account import Account
 from .arguments import LEARNING_RATE as LEARNING_RATE
@@ -67,7 +69,8 @@ def train(
     called as `model(x)`, in inference mode.
 
     Args:
-        model: A pytree that is callable on one sample, such as an Equinox or Flax NNX module.
+        model: A pytree that is callable on one sample, such as an Equinox or Flax NNX module; or a
+            `TorchModel`, whose trained copy is `result.model.module`.
         oracle: The solver. It may be `None` for clean training on `outputs`.
         xs: Clean inputs, with the batch on the leading axis.
         constraint: How far inputs may move. The default, `None`, trains on the clean inputs.
@@ -94,8 +97,10 @@ def train(
             too, limits are checked and checkpoints written only after this many pairs.
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
             leaf, or a prefix of the model's tree with booleans. The default is all of them.
+            Of a PyTorch module, only the parameters with `requires_grad` are trained.
         evaluate: A function from the model to a mapping of names to numbers, for the history.
-            Its time does not count as training time.
+            Its time does not count as training time. A PyTorch module that it is given goes on
+            changing, so copy one that you want to keep.
         evaluate_every: The epochs between calls of `evaluate`; by default 1. The final model is
             always evaluated.
         directory: Where to keep a checkpoint; by default nowhere. The same call then resumes a
@@ -117,7 +122,10 @@ def train(
     learning_rate = arguments.choose_learning_rate(learning_rate, optimiser)
     source = arguments.choose_source(source)
     replay = arguments.choose_replay(replay, source, constraint)
-    model, oracle, key = off_other_meshes((model, oracle, key))
+    sharing = find_sharing(model)
+    model, oracle, key = off_other_meshes((with_trainable_weights(model), oracle, key))
+    model = with_sharing(model, sharing)
+    devices = arguments.choose_devices(devices, model)
     key = arguments.as_single_key(key)
     samples = Samples.checked(xs, constraint)
     outputs = None if outputs is None else as_outputs(outputs, samples.inputs, oracle)
@@ -171,6 +179,9 @@ def train(
             checkpoint=checkpoint,
             devices=devices,
         )
+
+        if trains_torch(model):  # This tests the network, before anything is learnt from it.
+            prepare(as_oracle(with_weights_loaded(model)), clean.pairs.model_inputs)
 
         own_optimiser = optimiser is not None
         if optimiser is None:
@@ -257,7 +268,7 @@ def _require_first_pair(
     """Raises if, after the solves that are already spent, one draw could pass `max_solves`."""
     if limits.max_solves is None or trainer.oracle is None:
         return
-    error = ErrorOperator(model, trainer.oracle)
+    error = ErrorOperator(with_weights_loaded(model), trainer.oracle)
     solves = trainer.source.most_solves(error, sample_size(samples.inputs))
     least = spent + solves * tasks.calls_per_solve(trainer.oracle)
     arguments.require_solves(limits, least, reason=f"the first pair needs {least}")

@@ -10,9 +10,11 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..core.errors import Argument, ArgumentError
 from ..core.progress import ShowProgress
+from ..core.sharing import with_sharing
 from ..core.status import Status, valid_mean
 from ..execution.devices import agree, local, replicate, writes
 from ..execution.tracing import outside_trace_scope
+from ..external.torch_training import with_own_networks, with_weights_loaded
 from .account import Account, Charge
 from .checkpoint import Checkpoint, Saved
 from .history import Epoch, TrainResult
@@ -70,7 +72,7 @@ class Run:
     @property
     def model(self) -> Any:
         """The model as it is now, tied to no device."""
-        return local(self.state.model, self.trainer.devices)
+        return with_sharing(local(self.state.model, self.trainer.devices), self.state.sharing)
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Writes all that changes during the run."""
@@ -86,7 +88,7 @@ class Run:
         checkpoint.load_solves(into=self.account.ledger)
         arrays, self.spent, self.history = checkpoint.load(like=self._arrays())
         model = self.trainer.combine(arrays["weights"], self.state.model)
-        self.state = TrainState(model, arrays["optimiser"])
+        self.state = TrainState(model, arrays["optimiser"], self.state.sharing)
         self.pool.state = arrays["pool"]
         self.watch.state = arrays["watch"]
         if self.pool.replay is not None:
@@ -114,7 +116,7 @@ class Run:
                 self.save(checkpoint)
             show(self.limits.progress(self.spent) if limit is None else 1, self._note())
         return TrainResult(
-            model=self.model,
+            model=with_own_networks(self.model),
             history=tuple(self.history),
             stopped_by=limit,
             solved=self.account.solved(),
@@ -226,7 +228,7 @@ class Run:
         if self.evaluate is None or not is_due:
             return None
         with outside_trace_scope():
-            figures = self.evaluate(self.model)
+            figures = self.evaluate(with_weights_loaded(self.model))
         if not isinstance(figures, Mapping):
             raise TypeError("`evaluate` must return a mapping from names to numbers.")
         return {name: float(value) for name, value in figures.items()}

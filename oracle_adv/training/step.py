@@ -15,12 +15,14 @@ from ..constraints.product import Constraints, as_constraint
 from ..constraints.protocol import AbstractConstraint, Region, split_rows, with_row, without_radius
 from ..core import trees
 from ..core.frameworks import check_model, inference, is_frozen
+from ..core.sharing import Sharing, find_sharing, with_sharing
 from ..core.status import Status, first_failure, require
 from ..execution.chunks import map_samples
 from ..execution.devices import as_mesh
 from ..execution.snapshots import Stamped, snapshot
 from ..execution.switches import host_switches
 from ..execution.tracing import call_compiled, has_user_code, trace_scope
+from ..external.torch_training import with_weights_loaded
 from ..fitting.losses import Loss
 from ..fitting.optimiser import Schedule
 from ..fitting.spread_loss import Learner, loss_for_step
@@ -39,10 +41,12 @@ class TrainState(eqx.Module):
     Attributes:
         model: The model as it is now.
         optimiser_state: Optax's state for the weights that are trained.
+        sharing: Which layers of a Flax model are one and the same.
     """
 
     model: Any
     optimiser_state: optax.OptState
+    sharing: Sharing = eqx.field(default=(), static=True)
 
 
 class Seeds(eqx.Module):
@@ -133,9 +137,9 @@ class Trainer(eqx.Module):
             raise ValueError(
                 "`model` has no weights to train. They must be floating-point arrays in a pytree, "
                 "such as an `equinox.Module`, and `trainable` must select some. For a `TorchModel` "
-                "use `attacked_batches`."
+                "use `train` or `attacked_batches`."
             )
-        return TrainState(model, _init_optimiser(self.optimiser, weights))
+        return TrainState(model, _init_optimiser(self.optimiser, weights), find_sharing(model))
 
     def init_memory(self, xs: PyTree[Array], radii: Float[Array | np.ndarray, " batch"]) -> Any:
         """The source's memory before its first draw, for a batch of clean inputs and radii."""
@@ -191,14 +195,14 @@ def train_step(
     if trainer.schedule is not None and span is None:
         raise ValueError("This Trainer has a `schedule`, so each step needs its `span`.")
     if isinstance(batch, Seeds):
-        draw = draw_pairs(trainer, state.model, batch)
+        draw = draw_pairs(trainer, with_weights_loaded(state.model), batch)
         pairs, replay = draw.pair, batch.replay
     else:
         check_pairs(batch)
         draw = None
         pairs, replay = batch, None
     weights, frozen = trainer.partition(state.model)
-    recipe = _current_recipe(trainer, weights, frozen, pairs)
+    recipe = _current_recipe(trainer, weights, frozen, state.sharing, pairs)
     # The weights' classes only lend their structure, and an optimiser counts as pure.
     inert = Stamped(value=(trainer.optimiser, FitState(weights, state.optimiser_state)), stamp=None)
     fitted, losses = call_compiled(
@@ -211,7 +215,8 @@ def train_step(
         trainer.batch_size,
         trainer.devices,
     )
-    state = TrainState(eqx.combine(fitted.weights, frozen), fitted.optimiser_state)
+    model = with_sharing(eqx.combine(fitted.weights, frozen), state.sharing)
+    state = TrainState(model, fitted.optimiser_state, state.sharing)
     return state, StepReport(loss=losses, status=pairs.status, draw=draw)
 
 
@@ -224,7 +229,7 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
     error = prepare_operator(ErrorOperator(model, trainer.oracle), seeds.inputs)
     constraint, rows = _constraint_of(seeds, trainer)
-    return map_samples(
+    draw = map_samples(
         _draw_one,
         (trainer.source, constraint, error),
         seeds.inputs,
@@ -233,13 +238,25 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
         seeds.memory,
         seeds.keys,
         seeds.clean,
-        seeds.real,
         chunk_size=None,
         devices=trainer.devices,
         fixed_size=True,
         real=seeds.real,
         staged=bool(host_switches(error)),  # A run draws thousands of chunks.
     )
+    if seeds.real is None:
+        return draw
+    # With host code, `map_samples` fills padding with zeros, and a status of zero means success.
+    status, num_solves = _mark_padding(seeds.real, draw.pair.status, draw.num_solves)
+    return trees.replace(draw, pair=trees.replace(draw.pair, status=status), num_solves=num_solves)
+
+
+@jax.jit
+def _mark_padding(
+    real: Bool[Array, " batch"], status: Int[Array, " batch"], num_solves: Int[Array, " batch"]
+) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
+    """The statuses and the counts of solves, in which padding has failed and cost nothing."""
+    return jnp.where(real, status, int(Status.INVALID_INPUT)), jnp.where(real, num_solves, 0)
 
 
 def _constraint_of(seeds: Seeds, trainer: Trainer) -> tuple[AbstractConstraint, PyTree]:
@@ -263,7 +280,6 @@ def _draw_one(
     memory: Any,
     key: PRNGKeyArray,
     clean: Labelled,
-    real: Bool[Array, ""] | None,
 ) -> Draw:
     source, constraint, error = shared
     region = Region(with_row(constraint, row), x, radius)
@@ -273,13 +289,6 @@ def _draw_one(
     if source.keeps_label:
         status = first_failure(draw.pair.status, clean.status)
         draw = trees.replace(draw, pair=Labelled(draw.pair.model_inputs, clean.labels, status))
-    if real is not None:
-        status = first_failure(require(real, Status.INVALID_INPUT), draw.pair.status)
-        draw = trees.replace(
-            draw,
-            pair=trees.replace(draw.pair, status=status),
-            num_solves=jnp.where(real, draw.num_solves, 0),
-        )
     return draw
 
 
@@ -291,10 +300,12 @@ class _Recipe(NamedTuple):
     schedule: Schedule | None
 
 
-def _current_recipe(trainer: Trainer, weights: PyTree, frozen: Any, pairs: Labelled) -> _Recipe:
+def _current_recipe(
+    trainer: Trainer, weights: PyTree, frozen: Any, sharing: Sharing, pairs: Labelled
+) -> _Recipe:
     """Snapshots of those parts, which are much quicker to trace than the updates themselves."""
     model_input, target = trees.like_sample((pairs.model_inputs, pairs.labels))
-    predict = _current_predict(weights, frozen, pairs)
+    predict = _current_predict(weights, frozen, sharing, pairs)
     loss, schedule = trainer.loss, trainer.schedule
     if loss is None:
         loss = loss_for_step(pairs, Learner(predict, weights), trainer.oracle)
@@ -311,16 +322,19 @@ def _current_recipe(trainer: Trainer, weights: PyTree, frozen: Any, pairs: Label
 def as_learner(trainer: Trainer, model: Any, pairs: Labelled) -> Learner:
     """The model as the trainer's updates on such pairs see it."""
     weights, frozen = trainer.partition(model)
-    return Learner(_current_predict(weights, frozen, pairs), weights)
+    return Learner(_current_predict(weights, frozen, find_sharing(model), pairs), weights)
 
 
-def _current_predict(weights: PyTree, frozen: Any, pairs: Labelled) -> Predict:
+def _current_predict(weights: PyTree, frozen: Any, sharing: Sharing, pairs: Labelled) -> Predict:
     model_input = trees.like_sample(pairs.model_inputs)
-    return snapshot(jax.tree_util.Partial(_predict, frozen), weights, model_input)
+    return snapshot(jax.tree_util.Partial(_predict, frozen, sharing), weights, model_input)
 
 
-def _predict(frozen: Any, weights: PyTree, model_input: PyTree[Array]) -> PyTree[Array]:
-    return inference(eqx.combine(weights, frozen))(model_input)
+def _predict(
+    frozen: Any, sharing: Sharing, weights: PyTree, model_input: PyTree[Array]
+) -> PyTree[Array]:
+    # The first copy of a shared layer serves in all its places, and so gets their whole gradient.
+    return inference(with_sharing(eqx.combine(weights, frozen), sharing))(model_input)
 
 
 def _fit(

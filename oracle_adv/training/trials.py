@@ -17,6 +17,7 @@ from ..core import trees
 from ..core.batches import as_rows
 from ..core.frameworks import inference
 from ..core.norms import norm
+from ..execution.tracing import TraceCache
 from ..fitting.optimiser import trial_steps
 from ..oracles.labels import Labelled
 from .samples import Samples
@@ -60,7 +61,6 @@ def behaviour(
 
     # One program runs all the trials. It is traced anew in each call, so that it sees what the
     # functions read now.
-    @jax.jit
     def run_trials(arrays: PyTree) -> dict[str, Any]:
         trainer, model, model_inputs, x, radius, pair = eqx.combine(arrays, rest)
         weights, _ = trainer.partition(model)
@@ -77,7 +77,7 @@ def behaviour(
             results |= try_source(trainer.source, trainer.region(x, radius), pair)
         return results
 
-    results = jax.device_get(run_trials(arrays))
+    results = jax.device_get(TraceCache().call(run_trials, arrays))
     weights, _ = trainer.partition(model)
     results["trainable's weights"] = [weight.size for weight in jax.tree.leaves(weights)]
     return {name: np.asarray(values, float).ravel().tolist() for name, values in results.items()}

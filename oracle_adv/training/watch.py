@@ -11,6 +11,7 @@ from ..core.frameworks import inference
 from ..core.norms import norm
 from ..execution.snapshots import snapshot
 from ..execution.tracing import call_compiled
+from ..external.torch_training import with_weights_loaded
 from ..fields.power import perturbation_spectrum
 from ..oracles.error_operator import residual
 from ..oracles.labels import Labelled
@@ -62,6 +63,7 @@ class AttackWatch:
         # The other samples keep their clean pairs, so that every step has the same shapes.
         drawn = jax.tree.map(np.array, self.clean)
         trees.put(drawn, rows, draw.pair)
+        model = with_weights_loaded(model)
         before = np.asarray(_errors(model, self.clean), np.float64)
         after = np.asarray(_errors(model, drawn), np.float64)
         gains = np.where(self.clean.ok & drawn.ok, (after**2 - before**2) / 2, np.nan)

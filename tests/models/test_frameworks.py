@@ -5,6 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 from flax import nnx
@@ -68,7 +69,7 @@ def test_torch_mistakes_are_named(monkeypatch):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         attack(oa.TorchModel(torch.nn.Linear(5, 4)))
     with pytest.raises(ValueError, match="attacked_batches"):
-        oa.train(oa.TorchModel(module), ORACLE, XS, key=KEY)
+        oa.train(oa.TorchModel(lambda x: module(x)), ORACLE, XS, key=KEY)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match="pip install torch"):
         oa.TorchModel(module)
@@ -112,3 +113,31 @@ def test_a_flax_model_is_attacked_trained_and_saved(tmp_path):
     assert np.array_equal(resumed.first.kernel[...], trained.first.kernel[...])
     assert np.array_equal(model.first.kernel[...], kernel) and not model.dropout.deterministic
     assert np.all(trained.norm.var[...] == 1) and np.any(trained.norm.scale[...] != 1)
+
+
+class Tied(nnx.Module):
+    def __init__(self, seed, activation=jnp.tanh):
+        self.first = nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(seed))
+        self.last, self.activation = self.first, activation
+
+    def __call__(self, x):
+        return self.last(self.activation(self.first(x)))
+
+
+def test_shared_flax_layers_stay_shared(tmp_path):
+    def loss(kernel):
+        return jnp.mean((jnp.tanh(XS @ kernel) @ kernel - np.sin(XS)) ** 2)
+
+    with lenient():
+        model = Tied(0)
+        options = {"optimiser": optax.sgd(0.1), "loss": oa.SquaredLoss(), "progress": False}
+        trained = oa.train(model, ORACLE, XS, key=KEY, epochs=2, **options).model
+        expected = model.first.kernel[...]
+        for _ in range(2):
+            expected = expected - 0.1 * jax.grad(loss)(expected)
+        oa.save_model(tmp_path / "model", trained)
+        loaded = oa.load_model(tmp_path / "model", like=Tied(1))
+        with pytest.raises(ValueError, match=r"`model\.activation` is another function"):
+            oa.load_model(tmp_path / "model", like=Tied(1, jax.nn.relu))
+    for result in (trained, loaded):
+        assert result.first is result.last and gap(result.last.kernel[...], expected) < 1e-5

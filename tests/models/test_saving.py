@@ -95,3 +95,18 @@ def test_bad_files_and_templates(key, tmp_path):
         oa.load_model(path)
     with pytest.raises(ValueError, match="no arrays"):
         oa.save_model(path, lambda x: x)
+
+
+def test_a_template_that_computes_something_else_is_refused(key, tmp_path):
+    def mlp(activation):
+        return eqx.nn.MLP(2, 2, 3, 1, activation=activation, key=key)
+
+    path = tmp_path / "model"
+    oa.save_model(path, mlp(lambda x: jnp.tanh(x)))
+    assert oa.load_model(path, like=mlp(jnp.tanh)).activation is jnp.tanh
+    with pytest.raises(ValueError, match=r"`model\.activation` is another function"):
+        oa.load_model(path, like=mlp(lambda x: jnp.tanh(2 * x)))
+    assert oa.load_model(path, like=mlp(jnp.sin), strict=False).activation is jnp.sin
+    oa.save_model(path, small(key))
+    with pytest.raises(ValueError, match=r"`model\.padding` was 0, and is 2"):
+        oa.load_model(path, like=oa.FNO(1, 2, 3, depth=1, padding=2, key=key))

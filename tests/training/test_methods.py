@@ -146,3 +146,14 @@ def test_attacked_batches_are_attacked_by_default():
     assert np.all((distances.min(axis=1) > 0.01) & (distances.min(axis=1) < 0.1001))
     errors = np.linalg.norm(jax.vmap(MODEL)(inputs) - labels, axis=1)
     assert np.all(errors > oa.generalisation_error(MODEL, ORACLE, clean).norm)
+
+
+def test_padding_is_not_trained_on_beside_a_solver_outside_jax():
+    def trained(oracle):
+        options = {"optimiser": optax.adam(0.1), "loss": oa.SquaredLoss(), "batch_size": 4}
+        model = Linear(np.eye(4, dtype=np.float32))
+        result = oa.train(model, oracle, XS[:6], oa.LpBall(0.3), epochs=2, **options, **QUIET)
+        return jax.tree.leaves(result.model)[0]
+
+    outside = oa.ExternalOracle(np.sin, lambda x, w: np.cos(x) * w)
+    assert gap(trained(outside), trained(oa.FunctionOracle(jnp.sin))) < 1e-4
