@@ -27,6 +27,7 @@ from .constraints.flips import Flips
 from .constraints.protocol import AbstractConstraint, Region
 from .core.status import Solution, Status
 from .data.dataset import Dataset, load_dataset
+from .external.model import ExternalModel
 from .external.oracle import ExternalOracle
 from .external.torch_model import TorchModel
 from .fields.power import fourier_quantiles, power_spectrum
@@ -142,6 +143,7 @@ __all__ = [
     "Epoch",
     "ErrorOperator",
     "Evaluation",
+    "ExternalModel",
     "ExternalOracle",
     "FixedTarget",
     "Flips",

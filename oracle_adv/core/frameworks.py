@@ -58,4 +58,7 @@ def check_model(model: Any) -> None:
     if is_torch(model):
         raise TypeError("`model` is a PyTorch module. Wrap it: `TorchModel(module)`.")
     if not callable(model):
-        raise TypeError(f"`model` must be callable, but is a {type(model).__name__}.")
+        raise TypeError(
+            f"`model` must be callable, but is a {type(model).__name__}. For a scikit-learn "
+            "estimator, use `ExternalModel(estimator.predict, batched=True)`."
+        )

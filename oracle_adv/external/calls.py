@@ -63,7 +63,7 @@ class Caller:
 
         def call_for(group: list[int]) -> _Call:
             columns = zip(*(arguments[index] for index in group), strict=True)
-            return _Call(Job(name, tuple(map(self._outward, columns))), list(group))
+            return _Call(Job(name, tuple(map(self.outward, columns))), list(group))
 
         def keep_state(call: _Call, result: Result) -> None:
             if states is not None and result.state is not None:
@@ -106,7 +106,7 @@ class Caller:
             indices = [group.get(position) for position in range(len(inputs))]
             zeros = jax.tree.map(np.zeros_like, vectors[first])
             rows = [zeros if index is None else vectors[index] for index in indices]
-            job = Job(name, (self._outward(inputs), self._outward(rows)), state)
+            job = Job(name, (self.outward(inputs), self._outward(rows)), state)
             calls.append(_Call(job, indices))
         return self._run(calls, review, deliver, on_success=lambda call, result: None)
 
@@ -160,7 +160,7 @@ class Caller:
         outcomes = list(map(review, outputs))
         return outcomes[0] if isinstance(outcomes[0], WrongShape) else outcomes
 
-    def _outward(self, samples: list[Sample] | tuple[Sample, ...]) -> PyTree:
+    def outward(self, samples: list[Sample] | tuple[Sample, ...]) -> PyTree:
         """The user's own copy, which they may overwrite."""
 
         def join(*leaves: np.ndarray) -> np.ndarray:

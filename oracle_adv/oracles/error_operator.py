@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from ..core import integers, trees
 from ..core.arguments import check_positive, check_type
 from ..core.batches import batch_size, finite_rows, sample_size
+from ..core.errors import Argument, ArgumentTypeError
 from ..core.frameworks import check_model, inference
 from ..core.norms import norm
 from ..core.status import Solution, Status, first_failure, require
@@ -39,7 +40,8 @@ def residual(prediction: PyTree[Array], target: PyTree[Array], scale: PyTree = N
     if trees.shapes(prediction) != trees.shapes(target):
         raise ValueError(
             f"The model returns shape {trees.shapes(prediction)} for one sample, but its target "
-            f"has shape {trees.shapes(target)}. `Adapted(model, post=...)` can reshape it."
+            f"has shape {trees.shapes(target)}. `Adapted(model, post=...)` can reshape it, or "
+            "for an `ExternalModel` a function around `predict`."
         )
     return scaled(jax.tree.map(lambda p, t: p.astype(t.dtype) - t, prediction, target), scale)
 
@@ -180,7 +182,7 @@ class _Model(AbstractJaxOracle):
 
 @prepare.register
 def _prepare_model(model: _Model, xs: PyTree[Array]) -> AbstractOracle:
-    traced = trees.replace(model, function=snapshot(model.function, trees.like_sample(xs)))
+    traced = trees.replace(model, function=_trace_model(model.function, xs))
     parts = bridged_parts(model.function)
     if not parts:
         return traced
@@ -201,6 +203,18 @@ def _sample_to_try(xs: PyTree) -> PyTree[np.ndarray]:
         return np.random.default_rng(0).uniform(0.1, 0.9, leaf.shape).astype(leaf.dtype)
 
     return jax.tree.map(made_up, trees.like_sample(xs))
+
+
+def _trace_model(function: Callable, xs: PyTree[Array]) -> Callable:
+    try:
+        return snapshot(function, trees.like_sample(xs))
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise ArgumentTypeError(
+            "JAX cannot trace ",
+            Argument("model"),
+            ", which needs the values of its input. Wrap NumPy code as `ExternalModel(predict)`, "
+            "and scikit-learn as `ExternalModel(estimator.predict, batched=True)`.",
+        ) from error
 
 
 def as_oracle(model: Callable) -> AbstractOracle:

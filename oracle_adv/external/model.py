@@ -1,0 +1,100 @@
+"""A model outside JAX that has no derivatives, such as one from scikit-learn."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
+
+from ..core import integers, trees
+from ..core.errors import Argument, ArgumentError
+from ..core.frameworks import is_torch
+from ..oracles.protocol import AbstractOracle, prepare
+from .calls import Caller
+from .host import Host
+from .oracle import ExternalOracle
+from .outputs import split_result
+
+
+class ExternalModel(ExternalOracle):
+    """Makes a NumPy or scikit-learn `predict` a model for attacks, metrics and audits.
+
+    ```python
+    forest = RandomForestRegressor().fit(inputs, outputs)
+    model = ExternalModel(forest.predict, batched=True)
+    ```
+
+    It has no derivatives, so `attack` estimates them. A tree has no slope to estimate: search it
+    with [`guided_attack`][oracle_adv.guided_attack] or [`audit`][oracle_adv.audit]. Its calls never
+    count as solves, and its predictions are not remembered, so you may refit it between calls.
+
+    Args:
+        predict: From one input to one output. Each is an array, or a pytree of arrays.
+        batched: Whether `predict` takes and returns a leading batch axis of any length, as in
+            scikit-learn. That is much faster. The default is false.
+        dtype: What `predict` is given, such as `np.float64`; by default the input's own.
+        noise: The relative noise of its output beyond rounding. It sets the steps of finite
+            differences.
+    """
+
+    def __init__(
+        self,
+        predict: Callable,
+        *,
+        batched: bool = False,
+        dtype: DTypeLike | None = None,
+        noise: float = 0.0,
+    ):
+        if is_torch(predict):
+            raise TypeError("`predict` is a PyTorch module. Use `TorchModel(module)` instead.")
+        if not callable(predict):
+            raise TypeError(
+                f"`predict` must be callable, but is a {type(predict).__name__}. For a "
+                "scikit-learn estimator, use `ExternalModel(estimator.predict, batched=True)`."
+            )
+        super().__init__(predict, batched=batched, dtype=dtype, noise=noise)
+        self.host = Host(self.host.caller, memory=None, noise=noise)
+
+    def output_like(self, x: PyTree[Array]) -> PyTree:
+        """Unlike a solver, a model is cheap, so it can be tried on a made-up input of any shape."""
+        if self.host.known_output(x) is None:
+            self._try_on(jax.tree.map(_made_up, x))
+        return self.host.known_output(x)
+
+    def _try_on(self, x: PyTree[np.ndarray]) -> None:
+        """Learns the shape of the output. A mistake in how `predict` is called surfaces here."""
+        self.host.note_output(x, _predict_one(self.host.caller, x))
+
+
+@prepare.register
+def _prepare_model(model: ExternalModel, xs: PyTree[Array]) -> AbstractOracle:
+    if trees.is_concrete(xs):
+        model._try_on(trees.take(jax.device_get(xs), 0))
+    return model
+
+
+def _made_up(leaf: Array) -> np.ndarray:
+    """Ones, or for integers zeros, since that is a valid index into anything."""
+    return np.full(leaf.shape, 0 if integers.is_integer(leaf) else 1, leaf.dtype)
+
+
+def _predict_one(caller: Caller, x: PyTree[np.ndarray]) -> PyTree[np.ndarray]:
+    given = caller.outward([x])
+    predict = caller.workers.functions.forward
+    assert predict is not None
+    try:
+        output = predict(given)
+    except Exception as error:
+        kind, other = ("a batch", "one sample") if caller.batched else ("one sample", "a batch")
+        raise ArgumentError(
+            f"`predict` failed on {kind} of shape {trees.shapes(given)}. ",
+            f"If it takes {other}, pass ",
+            Argument("batched", not caller.batched),
+            f". It raised {type(error).__name__}: {error}",
+        ) from error
+    try:
+        (output,) = split_result(output, 1, batched=caller.batched)
+    except Exception as error:
+        raise ValueError(f"The output of `predict` cannot be used: {error}") from error
+    return output
