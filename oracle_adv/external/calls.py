@@ -106,7 +106,7 @@ class Caller:
             indices = [group.get(position) for position in range(len(inputs))]
             zeros = jax.tree.map(np.zeros_like, vectors[first])
             rows = [zeros if index is None else vectors[index] for index in indices]
-            job = Job(name, (self.outward(inputs), self._outward(rows)), state)
+            job = Job(name, (self.outward(inputs), self.outward(rows)), state)
             calls.append(_Call(job, indices))
         return self._run(calls, review, deliver, on_success=lambda call, result: None)
 
