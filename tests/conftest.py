@@ -36,13 +36,19 @@ OPTIONAL_MODULES = {"torch": "torch", "neuralop": "bench"}
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--require-extras", action="store_true", help="Fail the tests that lack an optional module."
+        "--require-extras", action="store_true", help="Fail if an optional module is missing."
     )
     parser.addoption("--exhaustive", action="store_true", help="Run every case of the slow tests.")
 
 
+def pytest_configure(config):
+    missing = [module for module in OPTIONAL_MODULES if importlib.util.find_spec(module) is None]
+    if missing and config.getoption("--require-extras"):
+        raise pytest.UsageError(f"The tests that need {' or '.join(missing)} would be skipped.")
+
+
 @contextlib.contextmanager
-def skipping_without_extras(config):
+def skipping_without_extras():
     """Turns the import of an optional module that is not installed into a skip."""
     try:
         yield
@@ -50,14 +56,14 @@ def skipping_without_extras(config):
         cause = error if isinstance(error, ModuleNotFoundError) else error.__cause__
         module = (getattr(cause, "name", None) or "").partition(".")[0]
         is_missing = module in OPTIONAL_MODULES and importlib.util.find_spec(module) is None
-        if is_missing and not config.getoption("--require-extras"):
+        if is_missing:
             pytest.skip(f'needs `pip install ".[{OPTIONAL_MODULES[module]}]"`')
         raise
 
 
 class SkippableModule(pytest.Module):
     def collect(self):
-        with skipping_without_extras(self.config):
+        with skipping_without_extras():
             return super().collect()
 
 
@@ -66,14 +72,14 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item):
-    with skipping_without_extras(item.config):
+def pytest_runtest_setup():
+    with skipping_without_extras():
         return (yield)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    with skipping_without_extras(item.config):
+def pytest_runtest_call():
+    with skipping_without_extras():
         return (yield)
 
 

@@ -3,17 +3,16 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
 
 DECIMAL_MARKS = (".", ",")
 
 _MISSING = re.compile(r"|-+|[+-]?nan|na|n/a|null|none|#nv|#n/a|#\w[\w/]*[!?]")
-_CONSTANTS: Mapping[str, float] = (
-    dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), 1.0)
-    | dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), 0.0)
-    | dict.fromkeys(("inf", "+inf", "infinity"), math.inf)
-    | dict.fromkeys(("-inf", "-infinity"), -math.inf)
-)
+_CONSTANTS: dict[str, float] = {
+    **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), 1.0),
+    **dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), 0.0),
+    **dict.fromkeys(("inf", "+inf", "infinity"), math.inf),
+    **dict.fromkeys(("-inf", "-infinity"), -math.inf),
+}
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
 
 
