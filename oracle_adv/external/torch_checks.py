@@ -102,7 +102,7 @@ class Trial:
             self.autograd.needs_plain_kernels = needs_plain_kernels
             if self._jvp_is_transpose_of_vjp():
                 return Faults()
-        return Faults(jvp="one of its operations has no second backward pass")
+        return Faults(jvp="its second backward pass is missing, or disagrees with the first")
 
     def _vjp_misses_a_change(self) -> bool:
         # The given input may lie exactly on a kink, as zeros do for a ReLU.

@@ -117,7 +117,7 @@ class Cube(torch.autograd.Function):
 @pytest.mark.slow
 def test_an_operation_with_one_backward_pass_has_its_spectral_norm():
     model = oa.TorchModel(lambda x: torch.sin(x) + Cube.apply(x))
-    with pytest.warns(UserWarning, match="no second backward pass"):
+    with pytest.warns(UserWarning, match="second backward pass is missing"):
         top = oa.spectral_norm(model, SIN, XS, key=KEY)
     assert top.ok.all() and gap(top.value, (3 * XS**2).max(axis=1)) < 2e-3
     assert top.gradient != "exact" and oa.jacobian_error(model, SIN, XS).gradient == "exact"
