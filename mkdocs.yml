@@ -18,6 +18,7 @@ nav:
       - data.md
       - constraints.md
       - attacks.md
+      - guided.md
       - metrics.md
       - training.md
       - devices.md

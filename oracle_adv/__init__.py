@@ -44,6 +44,7 @@ from .fields.transforms import (
 )
 from .fitting.losses import RelativeLoss, SquaredLoss
 from .fitting.optimiser import linear_decay, soap
+from .learning.guided import guided_attack
 from .metrics.alignment import AlignedLoss
 from .metrics.directions import direction_similarity, rank_angles, subspace_similarity
 from .metrics.generalisation import GeneralisationError, generalisation_error
@@ -214,6 +215,7 @@ __all__ = [
     "endpoint_cap",
     "fourier_quantiles",
     "generalisation_error",
+    "guided_attack",
     "jacobian_error",
     "label",
     "linear_decay",

@@ -27,12 +27,14 @@ class GradientKind(enum.StrEnum):
         STOPPED: Its derivative with the target, or some frames, held constant.
         BORROWED: The derivative of another oracle, through `BorrowedGradient`.
         FINITE_DIFFERENCE: An estimate, since the oracle or the model lacks the derivative.
+        LEARNED: That of a stand-in, which `guided_attack` learned from its solves.
     """
 
     EXACT = "exact"
     STOPPED = "stopped"
     BORROWED = "borrowed"
     FINITE_DIFFERENCE = "finite difference"
+    LEARNED = "learned"
 
     @staticmethod
     def of(oracle: AbstractOracle) -> GradientKind:

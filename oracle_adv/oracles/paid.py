@@ -8,11 +8,14 @@ import contextvars
 from collections.abc import Callable, Iterator
 
 import jax
+from jaxtyping import PyTree
 
+from ..storage.encoding import Encoded, decode, encode, leaves_of
+from ..storage.solves import read_pairs
 from .ledger import Ledger
 from .memory import SolveMemory
 from .protocol import AbstractOracle
-from .tasks import AbstractExternalOracle, AbstractWrapper
+from .tasks import AbstractExternalOracle, AbstractWrapper, model_reads_input
 
 _SOLVES_EVERY_INPUT = contextvars.ContextVar("solves_every_input", default=False)
 
@@ -104,6 +107,24 @@ def external_solvers(oracle: AbstractOracle | None) -> list[AbstractExternalOrac
 def has_store(oracle: AbstractOracle | None) -> bool:
     """Whether the oracle's solves are being written to disk."""
     return any(memory.store is not None for memory in _memories(oracle))
+
+
+def stored_pairs(oracle: AbstractOracle, like: tuple[PyTree, PyTree]) -> Iterator[tuple]:
+    """The inputs and outputs in the oracle's store that have the shapes of this pair.
+
+    There are none if those are not the oracle's own, as with the single steps of a `Rollout`.
+    """
+    if not _gives_own_outputs(oracle) or not model_reads_input(oracle):
+        return
+
+    def paths_and_shapes(encoded: Encoded) -> list[tuple]:
+        return [(leaf.path, leaf.shape) for leaf in leaves_of(encoded.layout)]
+
+    wanted = [paths_and_shapes(encode(part)) for part in like]
+    for memory in _memories(oracle):
+        for pair in () if memory.store is None else read_pairs(memory.store.path):
+            if list(map(paths_and_shapes, pair)) == wanted:
+                yield tuple(map(decode, pair, map(jax.tree.structure, like), strict=True))
 
 
 def versions_of(oracle: AbstractOracle | None) -> list[str | None]:

@@ -1,0 +1,1 @@
+"""What learns from all solves so far: stand-ins for the solver, and the guided attack."""

@@ -1,0 +1,214 @@
+"""`guided_attack`: an attack that learns from every solve where to spend the next."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from ..attacks.gradients import GradientKind
+from ..attacks.objectives import AbstractObjective, Discrepancy
+from ..attacks.result import AttackResult
+from ..constraints.product import Constraints, as_constraint
+from ..constraints.protocol import Region, Vector
+from ..constraints.resolution import inputs_and_radii
+from ..core import trees
+from ..core.arguments import check_count, check_type
+from ..core.batches import sample_size
+from ..core.errors import Argument, ArgumentError, ArgumentTypeError
+from ..core.keys import as_key, sample_keys
+from ..core.norms import norm
+from ..core.progress import progress_bar
+from ..core.rounding_log import check_results
+from ..data.dataset import Dataset
+from ..execution.snapshots import values_only
+from ..execution.tracing import is_transforming, trace_scope
+from ..oracles import tasks
+from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
+from ..oracles.paid import solving_every_input
+from ..oracles.protocol import AbstractOracle
+from .climbing import Climbing
+from .pairs import Pairs, check_given_pairs, earlier_evaluations
+from .regions import Regions, random_point
+from .screening import MOST_ENTRIES, Screening
+from .trials import Trials, rows_where, value_of
+
+_DEFAULT_ROUNDS = 16
+_TOLERANCE = (
+    1e-3  # An earlier input is in a region if projecting it moves it by this share or less.
+)
+
+
+@trace_scope()
+def guided_attack(
+    model: Callable,
+    oracle: AbstractOracle,
+    xs: PyTree,
+    constraint: Constraints,
+    *,
+    key: PRNGKeyArray,
+    max_solves: int | None = None,
+    pairs: tuple[PyTree, PyTree] | Dataset | None = None,
+    objective: AbstractObjective | None = None,
+    output_scale: PyTree = None,
+    history: bool = False,
+    progress: bool = True,
+    chunk_size: int | None = None,
+) -> AttackResult:
+    """Finds large errors near each input in few solves, with no derivative of the solver.
+
+    ```python
+    result = guided_attack(model, ExternalOracle(simulate), xs, DataBall(xs), key=key)
+    ```
+
+    It learns a *stand-in* for the solver from the solves of all samples, searches for the input
+    where the model and the stand-in disagree most, solves that input, and repeats. The stand-in
+    only chooses inputs: every error in the result comes from a real solve, and is a lower bound on
+    the worst error. Samples help each other, so pass them all in one call.
+
+    It runs on the host, so it cannot be used under `jit` or `vmap`. If the oracle has a VJP,
+    [`attack`][oracle_adv.attack] is stronger and faster.
+
+    Args:
+        model: Any callable on one sample, a `TorchModel` or an `ExternalModel`. It is not changed.
+        oracle: The solver. The pairs in an `ExternalOracle`'s store are learned from too.
+        xs: The clean inputs, with the batch on the leading axis.
+        constraint: How far each input may move, as for `attack`.
+        key: One random key.
+        max_solves: The solves for each sample, that of the clean input among them. The default is
+            16. Each round solves one input for each sample, and those can run at once. In a
+            `Rollout` of an `ExternalOracle`, a limit that you give counts each call of your
+            function, and so does `num_solves`.
+        pairs: Earlier solves to learn from, as `(inputs, outputs)` or a `Dataset`. They may lie
+            anywhere. Those with NaN are left out.
+        objective: What to maximise. It must compare the model with the oracle at the attacked
+            input, as the default, `Discrepancy()`, does.
+        output_scale: Divides the model's output minus the oracle's, as for `attack`.
+        history: Whether to record `result.history`, with one column for each solve.
+        progress: Whether to show a progress bar on a terminal. The default is true.
+        chunk_size: How many samples one core takes at once. Memory grows with it.
+    """
+    objective = Discrepancy() if objective is None else objective
+    _check_arguments(xs, key, objective)
+    rounds = _count_rounds(oracle, max_solves)
+    constraint = as_constraint(constraint)
+    xs, radii = jax.device_get(inputs_and_radii(constraint, xs))
+    error = ErrorOperator(model, oracle, output_scale)
+    given = check_given_pairs(pairs, error, xs)
+    with values_only(xs), solving_every_input():
+        error = prepare_operator(error, xs)
+
+    with progress_bar("Guided attack", show=progress) as show:
+        trials = Trials(
+            Regions(constraint, xs, radii, chunk_size), error, objective, history=history
+        )
+        check_results(oracle, trials.status)
+        if trials.active.any():
+            earlier = earlier_evaluations(
+                error, given, trials.clean.evaluation, chunk_size=chunk_size
+            )
+            for zs in _proposals(model, trials, earlier, rounds, as_key(key)):
+                trials.add(zs)
+                show(len(trials) / rounds, solves=int(trials.num_solves.sum()))
+                if not trials.active.any():
+                    break
+    return _result(trials)
+
+
+def _count_rounds(oracle: AbstractOracle, max_solves: int | None) -> int:
+    """It takes two at least: the clean input, and one change."""
+    if max_solves is None:
+        return _DEFAULT_ROUNDS
+    calls_per_solve = tasks.calls_per_solve(oracle)
+    check_count("max_solves", max_solves, least=2 * calls_per_solve)
+    return max_solves // calls_per_solve
+
+
+def _check_arguments(xs: PyTree, key: PRNGKeyArray, objective: AbstractObjective) -> None:
+    if is_transforming(xs):
+        raise TypeError("`guided_attack` cannot run under `jit`, `vmap` or `grad`. `attack` can.")
+    if as_key(key).shape != ():
+        raise ArgumentTypeError(Argument("key"), " must be one key, since samples share a search.")
+    check_type("objective", objective, AbstractObjective, "Discrepancy()")
+    if not objective.needs_target or objective.needs_clean:
+        raise ArgumentError(
+            Argument("objective"),
+            " must compare the model with the oracle at the attacked input alone, as "
+            f"`Discrepancy` does. Use `attack` for a {type(objective).__name__}.",
+        )
+
+
+def _proposals(
+    model: Callable, trials: Trials, earlier: Evaluation | None, rounds: int, key: PRNGKeyArray
+) -> Iterator[Float[np.ndarray, "batch size"]]:
+    """The points of each round after the clean one. Each is solved before the next is taken."""
+    regions = trials.regions
+    first_key, guide_key = jax.random.split(key)
+    zs = regions.map(_random_point, None, sample_keys(first_key, len(regions)))
+    if earlier is not None:
+        known, is_better = regions.map(
+            _best_earlier, (earlier, trials.objective), trials.clean.value
+        )
+        # Where regions overlap, only one sample starts from each earlier point.
+        _, first_users = np.unique(np.where(is_better, known.row, -1), return_index=True)
+        is_first = np.isin(np.arange(len(regions)), first_users)
+        zs = rows_where(is_better & is_first, known.z, zs)
+    yield zs
+
+    if len(trials) < rounds:
+        pairs = None if earlier is None else Pairs.of(earlier)
+        if sample_size(regions.xs) <= MOST_ENTRIES and tasks.model_reads_input(trials.error.oracle):
+            yield from Screening(trials, pairs, guide_key).proposals(rounds)
+        else:
+            yield from Climbing(model, trials, pairs, guide_key).proposals(rounds)
+
+
+def _random_point(region: Region, _: None, key: PRNGKeyArray) -> Vector:
+    return random_point(region, key)
+
+
+class _Earlier(NamedTuple):
+    row: Int[Array, ""]
+    z: Vector
+
+
+def _best_earlier(
+    region: Region, shared: tuple[Evaluation, AbstractObjective], clean_value: Array
+) -> tuple[_Earlier, Bool[Array, ""]]:
+    """The earlier input in this region with the largest objective, and whether it beats x."""
+    earlier, objective = shared
+
+    def value_inside(evaluation: Evaluation) -> Array:
+        point, x = trees.flatten(evaluation.input), trees.flatten(region.x)
+        nearest = trees.flatten(region.input(region.locate(evaluation.input)))
+        is_inside = (norm(nearest - point) <= _TOLERANCE * norm(point - x)) & jnp.any(point != x)
+        is_valid = is_inside & (evaluation.status == 0)
+        return jnp.where(is_valid, value_of(objective, evaluation), -jnp.inf)
+
+    values = jax.lax.map(value_inside, earlier)
+    index = jnp.argmax(values)
+    z = region.locate(jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], earlier.input))
+    return _Earlier(index, z), values[index] > clean_value
+
+
+def _result(trials: Trials) -> AttackResult:
+    best, clean = trials.best, trials.clean
+    result = AttackResult(
+        inputs=best.evaluation.input,
+        model_inputs=best.evaluation.model_input,
+        labels=best.evaluation.target,
+        predictions=best.evaluation.prediction,
+        error=best.error,
+        clean_error=clean.error,
+        target_norm=best.target_norm,
+        clean_target_norm=clean.target_norm,
+        objective=best.value,
+        status=trials.status,  # pyright: ignore
+        num_solves=trials.num_solves,  # pyright: ignore
+        num_rejected=trials.num_rejected,  # pyright: ignore
+        history=trials.history(),
+        gradient=GradientKind.LEARNED,
+    )
+    return jax.device_put(result)
