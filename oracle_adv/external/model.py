@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 from ..core import integers, trees
 from ..core.errors import Argument, ArgumentError
 from ..core.frameworks import is_torch
+from ..oracles.bridges import AbstractBridgedModel
 from ..oracles.protocol import AbstractOracle, prepare
 from .calls import Caller
 from .host import Host
@@ -17,7 +18,7 @@ from .oracle import ExternalOracle
 from .outputs import split_result
 
 
-class ExternalModel(ExternalOracle):
+class ExternalModel(ExternalOracle, AbstractBridgedModel):
     """Makes a NumPy or scikit-learn `predict` a model for attacks, metrics and audits.
 
     ```python
@@ -55,6 +56,11 @@ class ExternalModel(ExternalOracle):
             )
         super().__init__(predict, batched=batched, dtype=dtype, noise=noise)
         self.host = Host(self.host.caller, memory=None, noise=noise)
+
+    @property
+    def is_tested(self) -> bool:
+        """Its lack of derivatives needs no test, and passes to any model that it is a part of."""
+        return True
 
     def output_like(self, x: PyTree[Array]) -> PyTree:
         """Unlike a solver, a model is cheap, so it can be tried on a made-up input of any shape."""

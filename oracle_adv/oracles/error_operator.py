@@ -40,8 +40,7 @@ def residual(prediction: PyTree[Array], target: PyTree[Array], scale: PyTree = N
     if trees.shapes(prediction) != trees.shapes(target):
         raise ValueError(
             f"The model returns shape {trees.shapes(prediction)} for one sample, but its target "
-            f"has shape {trees.shapes(target)}. `Adapted(model, post=...)` can reshape it, or "
-            "for an `ExternalModel` a function around `predict`."
+            f"has shape {trees.shapes(target)}. `Adapted(model, post=...)` can reshape it."
         )
     return scaled(jax.tree.map(lambda p, t: p.astype(t.dtype) - t, prediction, target), scale)
 

@@ -19,6 +19,14 @@ def test_an_attack_on_a_linear_regression_finds_the_closed_form(key):
     assert np.all(result.num_solves == 5)  # The model's differences are no solves.
 
 
+@pytest.mark.slow
+def test_it_can_be_a_part_of_a_model(key):
+    inner = oa.ExternalModel(lambda x: np.array([3 * x[0] + 4 * x[1]]))
+    model = oa.Adapted(inner, post=lambda y: y[0])
+    result = oa.attack(model, ZERO, XS, oa.LpBall(0.1), key=key, steps=4)
+    np.testing.assert_allclose(result.error, XS @ [3.0, 4.0] + 0.5, rtol=1e-3)
+
+
 def test_a_refitted_model_is_seen_as_it_is_now():
     regression = LinearRegression().fit(XS, XS[:, 0])
     model = oa.ExternalModel(regression.predict, batched=True)
