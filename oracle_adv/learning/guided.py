@@ -14,10 +14,11 @@ from ..attacks.result import AttackResult
 from ..constraints.product import Constraints, as_constraint
 from ..constraints.protocol import Region, Vector
 from ..constraints.resolution import inputs_and_radii
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_count, check_type
 from ..core.batches import sample_size
 from ..core.errors import Argument, ArgumentError, ArgumentTypeError
+from ..core.frameworks import inference
 from ..core.keys import as_key, sample_keys
 from ..core.norms import norm
 from ..core.progress import progress_bar
@@ -99,6 +100,8 @@ def guided_attack(
     given = check_given_pairs(pairs, error, xs)
     with values_only(xs), solving_every_input():
         error = prepare_operator(error, xs)
+    if error.model.has_vjp and tasks.model_reads_input(oracle) and not _screens(oracle, xs):
+        _check_differentiable(model, xs)
 
     with progress_bar("Guided attack", show=progress) as show:
         trials = Trials(
@@ -140,6 +143,28 @@ def _check_arguments(xs: PyTree, key: PRNGKeyArray, objective: AbstractObjective
         )
 
 
+def _check_differentiable(model: Callable, xs: PyTree) -> None:
+    """Traces the model's gradient now. The first climb would do so only after two paid rounds."""
+
+    def gradient(x: PyTree[Array]) -> PyTree[Array]:
+        output, pullback = integers.vjp(inference(model), x)
+        return pullback(output)
+
+    try:
+        jax.eval_shape(gradient, trees.like_sample(xs))
+    except Exception as error:
+        raise ArgumentTypeError(
+            "JAX cannot differentiate ",
+            Argument("model"),
+            f". If it has no VJP, pass it as `FunctionOracle(model, vjp=False)`. JAX said: {error}",
+        ) from error
+
+
+def _screens(oracle: AbstractOracle, xs: PyTree) -> bool:
+    """Whether to search with a Gaussian process, which must run the model without a solve."""
+    return sample_size(xs) <= MOST_ENTRIES and tasks.model_reads_input(oracle)
+
+
 def _proposals(
     model: Callable, trials: Trials, earlier: Evaluation | None, rounds: int, key: PRNGKeyArray
 ) -> Iterator[Float[np.ndarray, "batch size"]]:
@@ -159,7 +184,7 @@ def _proposals(
 
     if len(trials) < rounds:
         pairs = None if earlier is None else Pairs.of(earlier)
-        if sample_size(regions.xs) <= MOST_ENTRIES and tasks.model_reads_input(trials.error.oracle):
+        if _screens(trials.error.oracle, regions.xs):
             yield from Screening(trials, pairs, guide_key).proposals(rounds)
         else:
             yield from Climbing(model, trials, pairs, guide_key).proposals(rounds)

@@ -218,6 +218,16 @@ def test_bad_arguments_are_named_before_any_solve(options, message, key):
     assert not calls
 
 
+def test_a_model_without_a_vjp_is_named_before_any_solve(key):
+    def model(x):
+        return jax.lax.while_loop(lambda u: u.max() > 1, lambda u: u / 2, x)
+
+    oracle, calls = counted(smooth, output=(32,))
+    with pytest.raises(TypeError, match="vjp=False"):
+        oa.guided_attack(model, oracle, FIELDS, oa.LpBall(1.0), key=key)
+    assert not calls
+
+
 def test_it_refuses_to_be_traced(key):
     with pytest.raises(TypeError, match="`attack` can"):
         jax.jit(lambda xs: oa.guided_attack(zero, oa.FunctionOracle(zero), xs, BOX, key=key))(
