@@ -59,6 +59,7 @@ def audit(
     output_mask: PyTree = None,
     output_weights: PyTree = None,
     output_scale: PyTree = None,
+    output_name: str = "output",
     check: bool = True,
     devices: Devices = None,
     progress: bool = True,
@@ -111,6 +112,8 @@ def audit(
         output_weights: How much each entry of an output counts, such as the area of its cell.
         output_scale: Divides each entry of an output first. With `measure="absolute"` it gives
             each output a tolerance of its own.
+        output_name: What the report and `measure` call an output that is one array. The entries
+            of a dictionary go by their keys.
         check: Whether to test the derivatives before the search. It is an error if the oracle's is
             more than 5% off, and a model's is then replaced by finite differences. Without the
             test, a verdict is only as good as those derivatives.
@@ -133,6 +136,7 @@ def audit(
         weights=output_weights,
         scale=output_scale,
         solver_mask=tasks.output_mask_of(oracle),
+        name=output_name,
     )
     key = jax.random.key(0) if key is None else as_key(key)
     models, histories = _models_and_histories(model)

@@ -29,6 +29,7 @@ class OutputOptions:
         weights: How much each entry counts.
         scale: Divides each entry first.
         solver_mask: The oracle's own mask, which holds as well.
+        name: What to call an output that is one array.
     """
 
     measure: Choices
@@ -36,6 +37,7 @@ class OutputOptions:
     weights: PyTree
     scale: PyTree
     solver_mask: PyTree = None
+    name: str = "output"
 
     def __post_init__(self):
         check_measure(self.measure)
@@ -67,7 +69,12 @@ class OutputOptions:
         if factors:
             weights = jax.tree.map(lambda *leaves: np.prod(leaves, axis=0, dtype=float), *factors)
         measure = fit_measure(
-            targets, self.measure, weights=weights, output_scale=scale, grid_axes=grid_axes
+            targets,
+            self.measure,
+            weights=weights,
+            output_scale=scale,
+            grid_axes=grid_axes,
+            root=self.name,
         )
         if weights is None:
             return measure, scale

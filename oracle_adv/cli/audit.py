@@ -84,7 +84,7 @@ def audit(
     reference_oracle = None if reference is None else oracle_from(reference)
     models = {name: model_from(spec, like, add_channel) for name, spec in specs.items()}
     dataset = data.load(solver, keys.test, split="test")
-    constraint = budget.build(solver, dataset.inputs, box=data.box)
+    constraint = budget.build(solver, dataset.inputs, box=data.box, categories=dataset.categories)
     shifted_suites = {
         name: solver.benchmark(instead_of="a benchmark for --suites").suite(name, 8)
         for name in suites or ()
@@ -123,6 +123,7 @@ def audit(
             measure=_measure_from(measure),
             output_mask=_array_from(output_mask),
             output_weights=_array_from(output_weights),
+            output_name=data.output_name,
             key=keys.search,
             outputs=dataset.outputs,
             categories=dataset.categories,

@@ -1,6 +1,7 @@
 """The options that say which inputs an attack may reach."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -33,16 +34,23 @@ class Budget:
     constraint: str | None = None
     """module:name for any other constraint, or a dictionary with one for each input."""
 
-    def build(self, solver: Solver, xs: PyTree, *, box: Path | None) -> AbstractConstraint:
-        """The constraint that the options give, or else a benchmark's, or else the data's own."""
+    def build(
+        self, solver: Solver, xs: PyTree, *, box: Path | None, categories: Collection[str] = ()
+    ) -> AbstractConstraint:
+        """The constraint that the options give, or else a benchmark's, or else the data's own.
+
+        The columns in `categories` hold the codes of texts, which a radius must leave as they are.
+        """
         kinds = (self.deviations, self.radius, self.flips, box, self.constraint)
         if sum(kind is not None for kind in kinds) > 1:
             raise ValueError(
                 "Give only one of --deviations, --radius, --flips, --box and --constraint."
             )
         if self.radius is not None:
+            has_texts = isinstance(xs, dict) and any(name in categories for name in xs)
+            mask = {name: name not in categories for name in xs} if has_texts else None
             with spelled_as(radius="--radius", p="--p"):
-                return LpBall(self.radius, self.p, rms=True, relative=self.relative)
+                return LpBall(self.radius, self.p, rms=True, relative=self.relative, mask=mask)
         if self.relative or self.p != 2:
             raise ValueError("--relative and --p need --radius.")
         if self.flips is not None:

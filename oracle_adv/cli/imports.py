@@ -78,10 +78,10 @@ def model_from(spec: str, like: str | None, add_channel: bool = False) -> Callab
         raise FileNotFoundError(f"There is no model file {spec}. Give a file, or module:name.")
     if spec.endswith(".py"):
         raise ValueError(f"--model {spec} names a module. Add the model's name, as {spec}:name.")
-    if spec.endswith((".pt", ".pth", ".ckpt")):
+    if like is None and spec.endswith((".pt", ".pth", ".ckpt")):
         raise ValueError(
             f"--model {spec} is a PyTorch file, which does not say how to build its network. Build "
-            "and load the module in a Python file, and give it as module:name."
+            "the module in a Python file, and give it as --like module:name."
         )
     template = None if like is None else _bridged(import_object(like), add_channel)
     with spelled_as(like="--like module:name"):

@@ -156,6 +156,12 @@ class Data:
     ignore_outputs: bool = False
     """Use the file's inputs alone."""
 
+    @property
+    def output_name(self) -> str:
+        """What to call an output that is one array."""
+        names = _one_or_several(self.output_key)
+        return names if isinstance(names, str) else "output"
+
     def load(self, solver: Solver, key: PRNGKeyArray, split: Literal["train", "test"]) -> Dataset:
         """Reads or imports the inputs, or draws as many as the benchmark has for this split."""
         check_count_option("--samples", self.samples)

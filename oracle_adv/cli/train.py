@@ -88,7 +88,11 @@ def train(
             f"--out would replace {model}, which the run needs to resume. Choose another."
         )
     dataset = data.load(solver, keys.train, split="train")
-    constraint = None if clean else budget.build(solver, dataset.inputs, box=data.box)
+    constraint = None
+    if not clean:
+        constraint = budget.build(
+            solver, dataset.inputs, box=data.box, categories=dataset.categories
+        )
     if model is None:
         initial_model = _new_model(solver, oracle, dataset.inputs, keys.model, chosen_devices)
     else:

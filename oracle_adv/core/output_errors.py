@@ -155,6 +155,7 @@ def fit_measure(
     weights: PyTree[np.ndarray] | None = None,
     output_scale: PyTree[np.ndarray] | None = None,
     grid_axes: int = 0,
+    root: str = "output",
 ) -> Measure:
     """Finds the outputs in a batch of clean targets, and what to judge each of them against.
 
@@ -167,6 +168,7 @@ def fit_measure(
             out. By default all count alike.
         output_scale: Divides each entry of one target first, as from `per_entry`.
         grid_axes: How many of each leaf's last axes are known to be a grid.
+        root: The name of a target that is one array.
     """
     targets = jax.tree.map(np.asarray, targets)
     like = trees.take(targets, 0)
@@ -178,7 +180,7 @@ def fit_measure(
     if output_scale is not None:
         targets = jax.tree.map(np.divide, targets, output_scale)
 
-    parts = split_into_parts(targets, grid_axes=grid_axes)
+    parts = split_into_parts(targets, grid_axes=grid_axes, root=root)
     parts = tuple(part for part in parts if np.any(part.of(weights)))
     if not parts:
         raise ArgumentError(Argument("output_mask"), " leaves no output to judge.")

@@ -55,6 +55,7 @@ class Contents:
         state: The arrays that together make up a trajectory, if the file says which they are.
         times: The time of each of their frames, if the file says.
         parameters: What the file says about the problem that they solve.
+        geographic: The dimensions such as `lat` and `lon`, in the order in which they are read.
     """
 
     path: Path
@@ -63,6 +64,7 @@ class Contents:
     state: str | tuple[str, ...] | None = None
     times: np.ndarray | None = None
     parameters: dict[str, float] = dataclasses.field(default_factory=dict)
+    geographic: tuple[str, ...] = ()
 
     @property
     def names(self) -> set[str]:

@@ -68,13 +68,15 @@ def read_files(paths: list[Path], reader: ArrayReader, samples: Samples) -> Batc
             rows = choose_rows(samples, count_samples(file, layout), file.error)
             return reader.read(file, layout, rows)
 
-    counts = []
+    counts, geographic = [], {}
     for path in paths:
         with open_file(path) as file:
             layout = reader.layout(file)
             if reader.axes is None:
                 _refuse_lone_sample(file, layout)
             counts.append(count_samples(file, layout))
+            geographic[path] = file.geographic
+    _check_orientation(geographic)
     rows, order = np.unique(choose_rows(samples, sum(counts)), return_inverse=True)
 
     pieces = {}
@@ -106,6 +108,17 @@ def _refuse_lone_sample(file: Contents, layout: Layout) -> None:
             Argument("axes"),
             ", which has an s only if there is an axis of samples: 'xy' or 'sx', say.",
         )
+
+
+def _check_orientation(geographic: dict[Path, tuple[str, ...]]) -> None:
+    """Raises if the fields of one file would be the transposes of another's."""
+    (first, expected), *others = geographic.items()
+    for path, order in others:
+        if order != expected and set(order) == set(expected):
+            raise ValueError(
+                f"The dimensions are in the order {expected} in {first}, but {order} in {path}. "
+                "Transpose one of the files."
+            )
 
 
 def _check_shapes(pieces: dict[Path, Batches]) -> None:

@@ -123,7 +123,7 @@ def _fit(file: Contents, name: str, fullest: Part) -> Part:
     """The axes of an array that may lack some of those of another, judging by their lengths."""
     shape = file.arrays[name].shape
     if len(shape) == len(fullest.axes):
-        return Part(name, fullest.axes)
+        return Part(name, _in_own_order(file, name, fullest))
     num_space_axes = sum(letter in "xyz" for letter in fullest.axes)
 
     def fits(letters: tuple[str, ...]) -> bool:
@@ -146,6 +146,14 @@ def _fit(file: Contents, name: str, fullest: Part) -> Part:
             " for each array by its name.",
         )
     return Part(name, readings.pop())
+
+
+def _in_own_order(file: Contents, name: str, other: Part) -> str:
+    """The letters of another array, reordered if the file says that this one is its transpose."""
+    own, others = file.arrays[name].axes or "", file.arrays[other.name].axes or ""
+    if sorted(own) != sorted(others) or len(set(own)) != len(other.axes):
+        return other.axes
+    return "".join(other.axes[others.index(letter)] for letter in own)
 
 
 def _starts_after_inputs(file: Contents, inputs: list[Part], outputs: list[Part]) -> bool:

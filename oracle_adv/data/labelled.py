@@ -1,6 +1,7 @@
 """NetCDF and Zarr through xarray, which unpacks values and gives each axis its name."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,12 @@ def _open(path: Path, open_files: contextlib.ExitStack, **options: Any) -> Conte
     else:
         groups = xarray.open_groups(path, **options)
     arrays, state, time_axes = {}, [], []
+    geographic = _geographic_order(groups.values())
     for group, dataset in groups.items():
         open_files.callback(dataset.close)
         for key, variable in dataset.variables.items():
             name = f"{group}/{key}".lstrip("/")
-            axes = _axes_of(variable.dims)
+            axes = _axes_of(variable.dims, geographic)
             if key in dataset.data_vars:
                 arrays[name] = _lazily(variable, axes)
                 if "t" in axes:
@@ -62,24 +64,39 @@ def _open(path: Path, open_files: contextlib.ExitStack, **options: Any) -> Conte
         arrays,
         state=state[0] if len(state) == 1 else tuple(state) or None,
         times=time_axes[0] if len(time_axes) == 1 else None,
+        geographic=geographic,
     )
+
+
+def _geographic_order(datasets: Iterable[Any]) -> tuple[str, ...]:
+    """The geographic dimensions, in the order of the first variable that has the most of them."""
+    orders = [
+        [name for name in map(str.lower, map(str, variable.dims)) if name in _GEOGRAPHIC]
+        for dataset in datasets
+        for variable in dataset.data_vars.values()
+    ]
+    longest_first = sorted(orders, key=len, reverse=True)
+    return tuple(dict.fromkeys(name for order in longest_first for name in order))
 
 
 def _lazily(variable: Any, axes: str) -> StoredArray:
     return StoredArray(variable.shape, lambda index: np.asarray(variable[index]), axes=axes)
 
 
-def _axes_of(dimensions: tuple[str, ...]) -> str:
+def _axes_of(dimensions: tuple[str, ...], geographic: tuple[str, ...]) -> str:
     """A letter for each dimension, or `?` if its name does not tell its meaning."""
     names = [str(dimension).lower() for dimension in dimensions]
-    # Axes called x, y and z are put in that order. Geographic ones stay in the file's order.
-    spare = (letter for letter in "xyz" if letter not in names)
+    # Axes called x, y and z are put in that order. Geographic ones are put in one order for
+    # the whole file, so that a variable that is stored transposed still lines up with the others.
+    spare = [letter for letter in "xyz" if letter not in names]
+    own = [name for name in geographic if name in names]
+    geographic_letters = dict(zip(own, spare, strict=False))
     letters = []
     for name in names:
         if name in ("x", "y", "z"):
             letter = name
         elif name in _GEOGRAPHIC:
-            letter = next(spare, "?")
+            letter = geographic_letters.get(name, "?")
         else:
             letter = _LETTERS.get(name) or _LETTERS.get(name.removesuffix("s"), "?")
         letters.append("?" if letter != "c" and letter in letters else letter)

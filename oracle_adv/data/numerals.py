@@ -6,7 +6,8 @@ import unicodedata
 
 DECIMAL_MARKS = (".", ",")
 
-_MISSING = re.compile(r"|-+|[+-]?nan|na|n/a|null|none|#nv|#n/a|#\w[\w/]*[!?]")
+_SPREADSHEET_ERROR = r"#nv|#n/a|#\w[\w/]*[!?]"
+_MISSING = re.compile(rf"|-+|[+-]?nan|na|n/a|null|none|{_SPREADSHEET_ERROR}")
 _CONSTANTS: dict[str, float] = {
     **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), 1.0),
     **dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), 0.0),
@@ -14,6 +15,10 @@ _CONSTANTS: dict[str, float] = {
     **dict.fromkeys(("-inf", "-infinity"), -math.inf),
 }
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
+
+
+class StoredNumber(str):
+    """The text of a cell that a workbook holds as a number. No decimal mark applies to it."""
 
 
 def _numeral(decimal: str, thousands: str) -> re.Pattern:
@@ -33,6 +38,8 @@ def _plain(text: str) -> str:
 
 def read_number(text: str, decimal: str) -> float | None:
     """The value of a cell. It is NaN if it is missing, and `None` if the cell holds no number."""
+    if isinstance(text, StoredNumber):
+        return float(text)
     text = _plain(text)
     match = _NUMERALS[decimal].fullmatch(text)
     if match is None:
@@ -44,6 +51,8 @@ def read_number(text: str, decimal: str) -> float | None:
 
 def decimal_marks(text: str) -> set[str]:
     """The decimal marks with which a cell is a number."""
+    if isinstance(text, StoredNumber):
+        return set(DECIMAL_MARKS)
     text = _plain(text)
     return {mark for mark, numeral in _NUMERALS.items() if numeral.fullmatch(text)}
 
@@ -51,6 +60,11 @@ def decimal_marks(text: str) -> set[str]:
 def is_number(text: str) -> bool:
     """Whether a cell is a number with either decimal mark."""
     return bool(decimal_marks(text))
+
+
+def is_blank(text: str) -> bool:
+    """Whether a cell is empty, or shows a spreadsheet's error. Unlike `NA`, that names nothing."""
+    return not text or re.fullmatch(_SPREADSHEET_ERROR, _plain(text)) is not None
 
 
 def resembles_number(text: str) -> bool:

@@ -14,7 +14,7 @@ from ..core.errors import Argument, ArgumentError
 from ..core.extras import require_extra
 from ..storage.tables import unguard
 from .formats import errors_name
-from .numerals import is_number
+from .numerals import StoredNumber, is_number
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -28,7 +28,11 @@ _ENCODINGS = (
     *(f"cp{page}" for page in range(1250, 1258)),
 )
 _ROWS_TO_JUDGE_BY = 200
-_TOTALS = re.compile(r"((grand |sub)?total[se]?|sum|summe|gesamt|somme|suma|average|mean):?", re.I)
+_TOTALS = re.compile(
+    r"((grand |sub)?total[se]?|sum|summe|gesamt|somme|suma"
+    r"|average|mean|mittelwert|durchschnitt|moyenne|promedio):?",
+    re.IGNORECASE,
+)
 
 Rows = dict[int, list[str]]  # By the number that an editor or a spreadsheet shows for the row.
 
@@ -93,8 +97,12 @@ def _has_row_with(rows: Rows, names: set[str]) -> bool:
 
 def _numbered(rows: Any) -> Rows:
     """The rows that hold anything, as tidy text."""
-    texts = ([unguard(tidy(str(cell))) for cell in row] for row in rows)
+    texts = ([_as_text(cell) for cell in row] for row in rows)
     return {number: row for number, row in enumerate(texts, start=1) if any(row)}
+
+
+def _as_text(cell: Any) -> str:
+    return StoredNumber(cell) if isinstance(cell, float) else unguard(tidy(str(cell)))
 
 
 def _read_text(path: Path, encoding: str | None) -> tuple[Rows, str]:

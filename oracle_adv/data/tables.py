@@ -12,7 +12,14 @@ from jaxtyping import Float, PyTree
 
 from ..core.errors import Argument, ArgumentError
 from .names import Choice, each_name
-from .numerals import DECIMAL_MARKS, decimal_marks, read_number, resembles_number
+from .numerals import (
+    DECIMAL_MARKS,
+    StoredNumber,
+    decimal_marks,
+    is_blank,
+    read_number,
+    resembles_number,
+)
 from .selection import Samples, choose_rows
 from .sheets import Sheet, read_sheet, tidy
 
@@ -119,7 +126,7 @@ class TableReader:
             if isinstance(given, str) or len(set(texts)) < len(texts):
                 raise ArgumentError(Argument("categories"), f" needs distinct texts for {name!r}.")
             return texts
-        distinct = {text for sheet in sheets for text in sheet.cells[name]} - {""}
+        distinct = {text for sheet in sheets for text in sheet.cells[name] if not is_blank(text)}
         if any(map(resembles_number, distinct)):
             return None
         if all(read_number(text, ".") is not None for text in distinct):
@@ -154,16 +161,16 @@ class TableReader:
 
 
 def _codes(sheet: Sheet, name: Name, texts: tuple[str, ...]) -> Column:
-    """The position of each cell's text among the categories. An empty cell is NaN."""
-    codes = {"": np.nan} | {text: code for code, text in enumerate(texts)}
+    """The position of each cell's text among the categories. A blank cell is NaN."""
+    codes = {text: code for code, text in enumerate(texts)}
     for row, text in sheet.cells[name].items():
-        if text not in codes:
+        if text not in codes and not is_blank(text):
             raise ArgumentError(
                 f"{_describe_cell(sheet, name, row)}, which is not among its ",
                 Argument("categories"),
                 ".",
             )
-    return np.array([codes[text] for text in sheet.cells[name]], float)
+    return np.array([codes.get(text, np.nan) for text in sheet.cells[name]], float)
 
 
 def _find_decimal(sheet: Sheet, name: Name) -> str:
@@ -172,7 +179,8 @@ def _find_decimal(sheet: Sheet, name: Name) -> str:
     own = _certain_marks(cells.tolist())
     if own:
         return max(sorted(set(own)), key=own.count)
-    doubtful = cells[cells.str.contains("[.,]")]
+    is_typed = np.array([not isinstance(text, StoredNumber) for text in cells])
+    doubtful = cells[is_typed & cells.str.contains("[.,]")]
     if doubtful.empty:
         return "."
     others = set(_certain_marks(sheet.cells.to_numpy().ravel().tolist()))

@@ -62,7 +62,7 @@ def save_model(path: str | os.PathLike, model: PyTree) -> None:
 def load_model(path: str | os.PathLike, *, like: PyTree = None, strict: bool = True) -> Any:
     """Reads a model that [`save_model`][oracle_adv.save_model] wrote.
 
-    It runs no code from the file.
+    It also reads a state dict from `torch.save`. It runs no code from the file.
 
     Args:
         path: The file to read.

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ from ..storage.atomic import write_atomically
 from ..storage.tensors import FileKind
 
 _FILE = FileKind("oracle_adv.state_dict", version=1, writer="save_model")
+_START_OF_ZIP = b"PK\x03\x04"  # `torch.save` writes a zip archive.
+_CHECKPOINT_ENTRIES = ("state_dict", "model_state_dict", "model")
 
 
 def save_state_dict(path: str | os.PathLike, model: TorchModel) -> None:
@@ -33,6 +37,8 @@ def save_state_dict(path: str | os.PathLike, model: TorchModel) -> None:
 
 def load_state_dict(path: str | os.PathLike, like: TorchModel) -> TorchModel:
     """A copy of the model with the weights of a state dict, which any program may have written."""
+    if _is_torch_file(path):
+        return _with_state(like, _read_torch_file(path), path)
     try:
         with safetensors.safe_open(path, "pt") as file:
             if _FILE.key in (file.metadata() or {}):
@@ -42,6 +48,27 @@ def load_state_dict(path: str | os.PathLike, like: TorchModel) -> TorchModel:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short, or not a safetensors file: {error}") from error
     return _with_state(like, tensors, path)
+
+
+def _is_torch_file(path: str | os.PathLike) -> bool:
+    """Whether a file starts as those of `torch.save` do, whatever its name."""
+    with open(path, "rb") as file:
+        return file.read(len(_START_OF_ZIP)) == _START_OF_ZIP
+
+
+def _read_torch_file(path: str | os.PathLike) -> dict[str, Any]:
+    """The state dict that `torch.save` wrote, alone or as an entry of a checkpoint."""
+    advice = "Save the weights alone, with `torch.save(network.state_dict(), path)`."
+    try:
+        saved = import_torch().load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or holds objects besides tensors, which are never loaded. {advice}"
+        ) from error
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{path} holds a {type(saved).__name__}, not a state dict. {advice}")
+    nested = [saved[key] for key in _CHECKPOINT_ENTRIES if isinstance(saved.get(key), Mapping)]
+    return dict(nested[0] if nested else saved)
 
 
 def refuse_state_dict(path: str | os.PathLike) -> None:

@@ -47,7 +47,7 @@ def test_a_box_draws_named_inputs_and_takes_columns_in_the_files_order(space, ke
     [
         ("a = [", "is not a TOML file"),
         ("", "is empty"),
-        ("a = [1, 2]", "`a` must be a table"),
+        ("a = [1, 2]", "`a` must be a list of distinct texts, or a table"),
         ("a = { lower = 1, uper = 2 }", "`a` has `uper`, but can have only lower, upper"),
         ("a = { lower = 1 }", "`a` needs a number for `lower` and one for `upper`"),
         ("a = { lower = 1, upper = 2, log = 'no' }", "needs true or false for `log`"),

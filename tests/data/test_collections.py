@@ -188,6 +188,19 @@ def test_named_dimensions_in_any_order(name, tmp_path):
     assert_equal((data.inputs, data.outputs), (np.arange(3.0), PRESSURE[:, -1]))
 
 
+def test_a_transposed_variable_lines_up_with_the_others(tmp_path):
+    square = DENSITY[:, :3, :10]
+    field = xarray.DataArray(square, dims=("member", "time", "lat", "lon"))
+    stored = xarray.Dataset({"u": field, "v": field.T})
+    stored.to_netcdf(tmp_path / "1.nc")
+    for axes in (None, "stxy"):
+        data = oa.load_dataset(tmp_path / "1.nc", axes=axes)
+        assert_equal(data.inputs, {"u": square[:, 0], "v": square[:, 0]})
+    stored.transpose(..., "lon", "lat").to_netcdf(tmp_path / "2.nc")
+    with pytest.raises(ValueError, match=r"\('lon', 'lat'\) in .*2.nc"):
+        oa.load_dataset(tmp_path)
+
+
 def test_unknown_dimensions_are_refused_and_large_files_read_in_part(tmp_path):
     large = np.ones((64, 2**15), np.float32)
     xarray.Dataset({"u": (("i", "j"), large)}).to_netcdf(tmp_path / "a.nc")

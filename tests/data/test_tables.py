@@ -79,10 +79,26 @@ def test_a_workbook_with_notes_and_sheets(tmp_path):
     assert_is_the_clean_table(oa.load_dataset(tmp_path / "a.xlsx", outputs="drag", sheet="Runs"))
 
 
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_no_decimal_mark_applies_to_the_numbers_of_a_workbook(decimal, tmp_path):
+    cells = {"gap": [1.125, 2.375], "load": ["1,5", "2,25"], "mixed": [1.125, "2,5"]}
+    pandas.DataFrame(cells).to_excel(tmp_path / "a.xlsx", index=False)
+    found = oa.load_dataset(tmp_path / "a.xlsx", decimal=decimal).inputs
+    expected = {"gap": [1.125, 2.375], "load": [1.5, 2.25], "mixed": [1.125, 2.5]}
+    assert {name: column.tolist() for name, column in found.items()} == expected
+
+
+def test_the_error_of_a_formula_is_no_category(tmp_path):
+    data = load(tmp_path, "kind,b\nwood,1\n#N/A,2\nNA,3\n#REF!,4\n")
+    assert data.categories == {"kind": ("NA", "wood")}
+    np.testing.assert_array_equal(data.inputs["kind"], [1, np.nan, 0, np.nan])
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("a;b\n1.234;5\n", r"Row 2 .* '1.234' in the column 'a'.*decimal="),
+        ("a;b\nHolz;1\nStahl;3\nMittelwert;2\n", "Row 4 .* sum up"),
         ('a,b\n"1,234",5\n', "decimals or thousands"),
         ("a;b\n1,5;1\n2,5;1\n3.5;1\n", "Row 4 .* '3.5'"),
         ("a,b\n1,2\n\nfailed,3\n", "Row 4 .* 'failed' in the column 'a'"),
@@ -140,6 +156,12 @@ def oracle(x):
 def model(x):
     return oracle(x) | {"drag": oracle(x)["drag"] + x["speed"] * (x["material"] // 2)}
 
+def drag(x):
+    return oracle(x)["drag"]
+
+def rough_drag(x):
+    return drag(x) + x["speed"] / 8 + x["material"] % 1
+
 def make():
     return model
 """
@@ -162,6 +184,20 @@ def test_an_audit_of_a_table_writes_its_worst_cases_with_their_texts(tmp_path, m
     figures = json.loads((tmp_path / "out/audit.json").read_text())
     assert worst["error (audit)"] == pytest.approx(figures["worst_error"])
     assert "→ =&lt;b&gt;" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_a_radius_moves_no_category_and_a_single_output_keeps_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "parts.py").write_text(PARTS)
+    (tmp_path / "runs.csv").write_text("speed,material,drag\n1,steel,1\n2,wood,4\n")
+    command = "audit --model parts.py:rough_drag --oracle parts.py:drag --inputs runs.csv"
+    options = "--output-key drag --radius 0.5 --measure drag=absolute --skip-check --out out"
+    cli.main([*command.split(), *options.split()])
+
+    worst = pandas.read_csv("out/worst.csv").iloc[0].to_dict()
+    assert worst["material"] == "wood"
+    assert (worst["speed"], worst["drag"], worst["error"]) == pytest.approx((2.5, 5, 2.5 / 8))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from helpers import gap
 
 import oracle_adv as oa
 from oracle_adv.cli import main
+from oracle_adv.cli.imports import model_from
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -158,6 +159,18 @@ def test_what_cannot_be_trained_is_refused_with_the_cause():
     idle.gain = nn.Parameter(torch.ones(1))
     with pytest.raises(ValueError, match="cannot be learnt: gain"):
         train(idle)
+
+
+def test_a_file_of_torch_save_loads_unless_it_holds_objects(tmp_path):
+    (tmp_path / "blank.py").write_text("import torch\nnetwork = torch.nn.Linear(4, 2)\n")
+    like, path, module = f"{tmp_path / 'blank.py'}:network", tmp_path / "a.pt", nn.Linear(4, 2)
+    for saved in (module.state_dict(), {"epoch": 3, "model_state_dict": module.state_dict()}):
+        torch.save(saved, path)
+        np.testing.assert_array_equal(weights(model_from(str(path), like).module), weights(module))
+    for saved, message in [(module, "never loaded"), (network().state_dict(), "does not fit")]:
+        torch.save(saved, path)
+        with pytest.raises(ValueError, match=message):
+            model_from(str(path), like)
 
 
 @pytest.mark.slow
