@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..constraints.data_ball import DataBall
+from ..constraints.categories import data_ball_for
 from ..constraints.product import Constraints, as_constraint
 from ..core.arguments import check_count, check_positive
 from ..core.errors import Argument, ArgumentError
@@ -129,7 +129,8 @@ def audit(
         check_count("steps", steps)
     if max_error is not None:
         check_positive("max_error", max_error, or_zero=True)
-    constraint = DataBall(xs) if constraint is None else as_constraint(constraint)
+    categories = categories or {}
+    constraint = data_ball_for(xs, categories) if constraint is None else as_constraint(constraint)
     options = OutputOptions(
         measure,
         mask=output_mask,
@@ -197,7 +198,7 @@ def audit(
         constraint=constraint,
         is_design_space=setup.is_design_space,
         inputs=setup.xs,
-        categories={name: tuple(texts) for name, texts in (categories or {}).items()},
+        categories={name: tuple(texts) for name, texts in categories.items()},
         attacked=attacked,
         measure=judge.measure,
         max_error=None if max_error is None else float(max_error),

@@ -1,14 +1,13 @@
 """The options that say which inputs an attack may reach."""
 
 import dataclasses
-from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import PyTree
 
 from ..constraints.ball import LpBall
-from ..constraints.data_ball import DataBall
+from ..constraints.categories import Categories, data_ball_for, mask_without
 from ..constraints.flips import Flips
 from ..constraints.protocol import AbstractConstraint
 from .box import BoxFile
@@ -35,20 +34,20 @@ class Budget:
     """module:name for any other constraint, or a dictionary with one for each input."""
 
     def build(
-        self, solver: Solver, xs: PyTree, *, box: Path | None, categories: Collection[str] = ()
+        self, solver: Solver, xs: PyTree, *, box: Path | None, categories: Categories | None = None
     ) -> AbstractConstraint:
         """The constraint that the options give, or else a benchmark's, or else the data's own.
 
         The columns in `categories` hold the codes of texts, which a radius must leave as they are.
         """
+        categories = categories or {}
         kinds = (self.deviations, self.radius, self.flips, box, self.constraint)
         if sum(kind is not None for kind in kinds) > 1:
             raise ValueError(
                 "Give only one of --deviations, --radius, --flips, --box and --constraint."
             )
         if self.radius is not None:
-            has_texts = isinstance(xs, dict) and any(name in categories for name in xs)
-            mask = {name: name not in categories for name in xs} if has_texts else None
+            mask = mask_without(categories, xs)
             with spelled_as(radius="--radius", p="--p"):
                 return LpBall(self.radius, self.p, rms=True, relative=self.relative, mask=mask)
         if self.relative or self.p != 2:
@@ -63,4 +62,6 @@ class Budget:
         if self.deviations is None and solver.oracle in PROBLEMS:
             return solver.benchmark(instead_of="a budget").constraint
         with spelled_as(radius="--deviations", constraint="--radius"):
-            return DataBall(xs, 1.0 if self.deviations is None else self.deviations)
+            return data_ball_for(
+                xs, categories, 1.0 if self.deviations is None else self.deviations
+            )

@@ -17,7 +17,7 @@ _BLOCK_ENTRIES = 2**22
 MOST_SAMPLES = 2048  # The axes come from at most this many, if an input has more entries too.
 MOST_COLUMNS = 64  # A longer vector is no row of a table.
 _TAIL_SHARE = 0.1
-_WIDEST_COUNT = 32  # Whole numbers that lie further apart are round values of a real quantity.
+WIDEST_COUNT = 32  # Whole numbers that lie further apart are round values of a real quantity.
 # An axis that is shorter than this share of the longest counts as no variation. Along it, a point's
 # coordinate would be lost in the rounding of float32.
 SHORTEST_AXIS = 3e-5
@@ -84,7 +84,7 @@ def _statistics_of(block: Table) -> EntryStatistics:
         rounding=rounding,
         lower=np.where(smallest >= 0, np.maximum(lower, smallest / 2), lower),
         upper=np.where(largest <= 0, np.minimum(upper, largest / 2), upper),
-        stepped=varies & is_whole & (largest - smallest <= _WIDEST_COUNT),
+        stepped=varies & is_whole & (largest - smallest <= WIDEST_COUNT),
     )
 
 

@@ -29,6 +29,17 @@ def test_the_default_is_the_datas_own_unless_there_is_a_benchmark(rng):
     assert "at most 2 standard deviations of" in chosen.describe()
 
 
+@pytest.mark.parametrize("budget", [Budget(), Budget(radius=0.1)])
+def test_the_codes_of_texts_never_move(budget, rng):
+    xs = {"alloy": np.arange(40, dtype="float32"), "speed": np.float32(rng.normal(size=40))}
+    categories = {"alloy": [f"alloy {code}" for code in range(40)]}
+    constraint = budget.build(OWN, xs, box=None, categories=categories)
+    assert jax.tree.map(bool, getattr(constraint, "limits", constraint).mask) == {
+        "alloy": False,
+        "speed": True,
+    }
+
+
 def test_a_box_draws_named_inputs_and_takes_columns_in_the_files_order(space, key):
     xs = Data(box=space, samples=8).load(OWN, key, split="test").inputs
     assert sorted(xs["blades"].tolist()) == list(range(2, 10))
