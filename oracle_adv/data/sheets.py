@@ -126,11 +126,31 @@ def _read_text(path: Path, encoding: str | None) -> tuple[Rows, str]:
 
     first, *others = split(";", _ROWS_TO_JUDGE_BY).values() or [[""]]
     is_one_column = "," not in first[0] and all(len(row) == 1 for row in (first, *others))
+    if _has_spaced_columns(path, text):
+        return _numbered(line.removeprefix("# ").split() for line in text.splitlines()), " "
     if is_one_column and others and all(is_number(row[0]) for row in others):
         has_commas = any("," in row[0] for row in others)
         return split(";"), ";" if has_commas else ","
     separator = max(_SEPARATORS, key=count_regular_rows)
     return split(separator), separator
+
+
+def _has_spaced_columns(path: Path, text: str) -> bool:
+    """Whether spaces set the columns apart, as in a file from `numpy.savetxt`."""
+    lines = [line.strip() for line in text.splitlines()[:_ROWS_TO_JUDGE_BY] if line.strip()]
+    rows = [line.removeprefix("# ").split() for line in lines]
+    if len(set(map(len, rows))) != 1 or len(rows[0]) == 1:
+        return False
+    if any(separator in lines[0] for separator in _SEPARATORS):
+        return False
+    if not all(any(map(is_number, row)) for row in rows[1:]):
+        return False
+    if all(map(is_number, lines[1:] or lines)):
+        raise ValueError(
+            f"The spaces in {lines[-1]!r} of {path} may set off columns or thousands. Save it with "
+            "commas or semicolons between the columns."
+        )
+    return True
 
 
 def _as_sheet(source: str, rows: Rows, usual_decimal: str | None) -> Sheet:

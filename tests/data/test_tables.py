@@ -222,3 +222,16 @@ def test_the_command_line_names_a_mistake(words, message, tmp_path, monkeypatch)
         np.save(name, np.ones(shape))
     with pytest.raises(SystemExit, match=message):
         cli.main([*words.split(), "--oracle", "parts.py:oracle"])
+
+
+def test_spaces_set_off_columns_unless_they_may_set_off_thousands(tmp_path):
+    values = np.array([[1, 200, 300], [-2.5, 1e-3, 4]])
+    np.savetxt(tmp_path / "a.txt", values)
+    assert np.allclose(oa.load_dataset(tmp_path / "a.txt").inputs, values)
+    np.savetxt(tmp_path / "a.txt", values, header="a b c")
+    assert np.allclose(oa.load_dataset(tmp_path / "a.txt").inputs["c"], values[:, 2])
+    assert load(tmp_path, "a, b\n1, 200\n2, 300\n").inputs["b"].tolist() == [200, 300]
+    assert load(tmp_path, "a b,c\nSteel 316,5\nSteel 304,6\n").inputs["c"].tolist() == [5, 6]
+    assert load(tmp_path, "a\n1 200\n2 300\n").inputs["a"].tolist() == [1200, 2300]
+    with pytest.raises(ValueError, match="may set off columns or thousands"):
+        load(tmp_path, "1 200 300\n2 400 500\n")
