@@ -3,6 +3,8 @@
 There are three moves, and each gets a share of the solves that follows what it has gained lately:
 
 - **Explore** climbs from a random point, or now and then tries the opposite of the best point.
+  A network that starts blank would mislead, so there the first random points are solved as they
+  are, and half of the later ones.
 - **Refine** climbs from the best point so far, within a trust region.
 - **Probe** solves a few random steps from the best point, and then climbs on those solves alone.
   It needs no network, so it takes over where the network has stopped helping.
@@ -41,7 +43,7 @@ _UPDATES = 80  # The updates of the network each time that it learns.
 _GROWTH = 1.15  # It learns again when the solves have grown by this factor.
 _IMITATED = 1024  # The inputs at which a new network imitates the model,
 _IMITATED_ENTRIES = 2**24  # as far as they fit in so many entries.
-_OPENING = 8  # So many rounds explore and refine in turn, before gains decide.
+_OPENING = 8  # So many rounds follow a fixed order, before gains decide.
 _PROBES = 4
 _LEAST_SHARE = 0.12  # Of the solves, for each move. Without it a move could never win them back.
 _REACH_BOUNDS = (0.02, 2.0)  # Of a trust region, in radii. The largest holds a whole ball.
@@ -56,13 +58,14 @@ class _Move(enum.IntEnum):
 class _Schedule:
     """Shares the solves between the moves, by their recent gains for each solve."""
 
-    def __init__(self):
+    def __init__(self, opening: tuple[_Move, ...]):
+        self._opening = opening
         self._gains = np.full(len(_Move), np.nan)
         self._credit = np.zeros(len(_Move))
 
     def choose(self, rounds: int, rounds_left: int) -> _Move:
         if rounds < _OPENING:
-            return _Move.REFINE if rounds % 2 else _Move.EXPLORE
+            return self._opening[rounds % len(self._opening)]
         if rounds_left <= 1:
             return _Move.REFINE
         can_probe = rounds_left > _PROBES + 1
@@ -103,6 +106,7 @@ class Climbing:
             rng=self._rng,
             chunk_size=self._regions.chunk_size,
         )
+        self._is_blank = not reads_input  # Such a network knows nothing of the model.
         self._has_earlier = earlier is not None
         for pairs in solved if earlier is None else [earlier, *solved]:
             self._learner.add(pairs)
@@ -116,7 +120,8 @@ class Climbing:
 
     def proposals(self, max_rounds: int) -> Iterator[Points]:
         """The points of each round, until there have been `max_rounds` in all."""
-        trials, schedule = self._trials, _Schedule()
+        opening = (_Move.EXPLORE,) if self._is_blank else (_Move.EXPLORE, _Move.REFINE)
+        trials, schedule = self._trials, _Schedule(opening)
         while len(trials) < max_rounds:
             rounds, before = len(trials), trials.best.value
             move = schedule.choose(rounds, max_rounds - rounds)
@@ -139,6 +144,11 @@ class Climbing:
             self._mirror_at = 2 * len(self._trials)
             yield self._regions.map(_mirror, None, self._trials.best.z, self._new_keys())
             return
+        if move is _Move.EXPLORE and self._is_blank:
+            rounds = len(self._trials)
+            if rounds < 2 * _OPENING or rounds % 2:
+                yield self._regions.random_points(self._new_keys())
+                return
         self._learn_if_due()
         yield self._climb(move, self._learner.stand_in)
         if move is _Move.REFINE:

@@ -32,8 +32,9 @@ from ..oracles.paid import solving_every_input
 from ..oracles.protocol import AbstractOracle
 from .climbing import Climbing
 from .pairs import Pairs, check_given_pairs, earlier_evaluations
-from .regions import Regions, random_point
+from .regions import Regions
 from .screening import MOST_ENTRIES, Screening
+from .stand_in import can_train
 from .trials import Trials, rows_where, value_of
 
 _DEFAULT_ROUNDS = 16
@@ -100,7 +101,7 @@ def guided_attack(
     given = check_given_pairs(pairs, error, xs)
     with values_only(xs), solving_every_input():
         error = prepare_operator(error, xs)
-    if error.model.has_vjp and tasks.model_reads_input(oracle) and not _screens(oracle, xs):
+    if can_train(model) and tasks.model_reads_input(oracle) and not _screens(oracle, xs):
         _check_differentiable(model, xs)
 
     with progress_bar("Guided attack", show=progress) as show:
@@ -171,7 +172,7 @@ def _proposals(
     """The points of each round after the clean one. Each is solved before the next is taken."""
     regions = trials.regions
     first_key, guide_key = jax.random.split(key)
-    zs = regions.map(_random_point, None, sample_keys(first_key, len(regions)))
+    zs = regions.random_points(sample_keys(first_key, len(regions)))
     if earlier is not None:
         known, is_better = regions.map(
             _best_earlier, (earlier, trials.objective), trials.clean.value
@@ -188,10 +189,6 @@ def _proposals(
             yield from Screening(trials, pairs, guide_key).proposals(rounds)
         else:
             yield from Climbing(model, trials, pairs, guide_key).proposals(rounds)
-
-
-def _random_point(region: Region, _: None, key: PRNGKeyArray) -> Vector:
-    return random_point(region, key)
 
 
 class _Earlier(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Key, PRNGKeyArray, PyTree
 
 from ..constraints.protocol import AbstractConstraint, Region, Scalar, Vector, split_rows, with_row
 from ..core import trees
@@ -51,6 +51,10 @@ class Regions:
             on_host=True,
         )
 
+    def random_points(self, keys: Key[Array, " batch"]) -> Float[np.ndarray, "batch size"]:
+        """A `random_point` of each region."""
+        return self.map(_random_point, None, keys)
+
     def first(self) -> Region:
         """The region of the first sample."""
         constraint = jax.tree.map(_as_jax, self.constraint.for_samples(self.xs, 0))
@@ -74,6 +78,10 @@ def random_point(region: Region, key: PRNGKeyArray) -> Vector:
         return z
     anywhere = region.spread(jax.random.uniform(uniform_key, z.shape, z.dtype))
     return jnp.where(region.ranged, anywhere, z)
+
+
+def _random_point(region: Region, _: None, key: PRNGKeyArray) -> Vector:
+    return random_point(region, key)
 
 
 def random_step(region: Region, z: Vector, size: Scalar, key: PRNGKeyArray) -> Vector:

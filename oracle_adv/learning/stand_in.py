@@ -28,7 +28,7 @@ _LEARNING_RATE = 2e-3
 _LARGE_ERROR = 0.05  # Below this error, as a share of the outputs' spread, the rate is lowered.
 _BATCH_SIZE = 16
 _BLOCK_UPDATES = 20  # The updates in one compiled call.
-_IMITATION_UPDATES = 400
+_IMITATION_UPDATES = 1200
 _MOST_ENTRIES = 2**27  # Beyond this the oldest pairs are forgotten.
 
 
@@ -36,7 +36,7 @@ class StandIn(eqx.Module):
     """Predicts the model's output minus the solver's, as `reference(x) - network(x)`.
 
     Attributes:
-        reference: The model, or an imitation of one that has no derivatives. It is `None` where
+        reference: The model, or an imitation of one that cannot be trained. It is `None` where
             only a solve can give the model's input. The network then learns the error by itself.
         network: Starts as a copy or an imitation of the model, and learns from the solves.
     """
@@ -111,7 +111,7 @@ class Learner:
             return Learner(StandIn(None, network), scale, chunk_size=chunk_size)
 
         model = inference(model)
-        if has_vjp and _can_train(model):
+        if has_vjp and can_train(model):
             return Learner(StandIn(model, model), scale, chunk_size=chunk_size)
 
         nearby = predict_nearby()
@@ -121,10 +121,9 @@ class Learner:
         zeros = jax.tree.map(np.zeros_like, nearby.predictions)
         imitator.add(Pairs(nearby.inputs, predictions=zeros, targets=nearby.predictions))
         imitator.learn(_IMITATION_UPDATES, rng)
+        # Against the model itself, a search would find mostly the flaws of this imitation.
         network = imitator.stand_in.network
-        return Learner(
-            StandIn(model if has_vjp else network, network), scale, chunk_size=chunk_size
-        )
+        return Learner(StandIn(network, network), scale, chunk_size=chunk_size)
 
     def add(self, pairs: Pairs) -> None:
         """Takes more pairs, for the next call of `learn`."""
@@ -211,7 +210,8 @@ def _partition(network: Callable) -> tuple[PyTree, PyTree]:
     return eqx.partition(network, eqx.is_inexact_array, is_leaf=is_frozen)
 
 
-def _can_train(model: Callable) -> bool:
+def can_train(model: Callable) -> bool:
+    """Whether a copy of this model can be the stand-in, provided that it has a VJP."""
     if isinstance(model, AbstractOracle) or host_switches(model):
         return False
     return _count_entries(_partition(model)[0]) >= _FEWEST_WEIGHTS
