@@ -15,7 +15,7 @@ from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, Evaluation
 from ..oracles.protocol import AbstractOracle
 from .estimates import estimate_gradient
-from .objectives import AbstractObjective
+from .objectives import AbstractObjective, value_of
 from .rules import Probe
 
 
@@ -121,10 +121,7 @@ class Landscape(eqx.Module):
 
     def value(self, evaluation: Evaluation, clean: Evaluation | None) -> Scalar:
         """The objective, in the input's dtype."""
-        value = jnp.asarray(self.objective(evaluation, clean))
-        if value.shape != ():
-            raise ValueError(f"The objective must be a scalar, but has shape {value.shape}.")
-        return value.astype(trees.dtype_of(evaluation.input))
+        return value_of(self.objective, evaluation, clean)
 
     def read(
         self,

@@ -255,3 +255,13 @@ class Residual(AbstractObjective):
             if term is not None
         ]
         return norm(weighted_norms, self.q)
+
+
+def value_of(
+    objective: AbstractObjective, evaluation: Evaluation, clean: Evaluation | None = None
+) -> Float[Array, ""]:
+    """The objective, in the input's dtype."""
+    value = jnp.asarray(objective(evaluation, clean))
+    if value.shape != ():
+        raise ValueError(f"The objective must be a scalar, but has shape {value.shape}.")
+    return value.astype(trees.dtype_of(evaluation.input))

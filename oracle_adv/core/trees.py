@@ -1,7 +1,7 @@
 """Small operations on pytrees of arrays."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -132,6 +132,11 @@ def put[T](tree: T, index: Any, values: T) -> None:
 def concatenate[T](batches: Sequence[T]) -> T:
     """Joins batches on the host, where any number of them takes no compilation."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
+
+
+def stack[T](samples: Iterable[T], axis: int = 0) -> T:
+    """Joins trees along a new axis, on the host."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *samples)
 
 
 def add[T](*terms: T) -> T:

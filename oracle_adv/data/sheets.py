@@ -114,6 +114,8 @@ def _read_text(path: Path, encoding: str | None) -> tuple[Rows, str]:
         encoding = found["encoding"]
     text = content.decode(encoding or "utf-8").removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
     text = re.sub(r'\A"?sep=."?', "", text)  # A hint for Excel, which the rows make needless.
+    if _has_spaced_columns(path, text):
+        return _numbered(line.removeprefix("# ").split() for line in text.splitlines()), " "
 
     def split(separator: str, limit: int | None = None) -> Rows:
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
@@ -126,8 +128,6 @@ def _read_text(path: Path, encoding: str | None) -> tuple[Rows, str]:
 
     first, *others = split(";", _ROWS_TO_JUDGE_BY).values() or [[""]]
     is_one_column = "," not in first[0] and all(len(row) == 1 for row in (first, *others))
-    if _has_spaced_columns(path, text):
-        return _numbered(line.removeprefix("# ").split() for line in text.splitlines()), " "
     if is_one_column and others and all(is_number(row[0]) for row in others):
         has_commas = any("," in row[0] for row in others)
         return split(";"), ";" if has_commas else ","

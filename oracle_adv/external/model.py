@@ -65,7 +65,7 @@ class ExternalModel(ExternalOracle, AbstractBridgedModel):
     def output_like(self, x: PyTree[Array]) -> PyTree:
         """Unlike a solver, a model is cheap, so it can be tried on a made-up input of any shape."""
         if self.host.known_output(x) is None:
-            self._try_on(jax.tree.map(_made_up, x))
+            self._try_on(jax.tree.map(made_up, x))
         return self.host.known_output(x)
 
     def _try_on(self, x: PyTree[np.ndarray]) -> None:
@@ -80,7 +80,7 @@ def _prepare_model(model: ExternalModel, xs: PyTree[Array]) -> AbstractOracle:
     return model
 
 
-def _made_up(leaf: Array) -> np.ndarray:
+def made_up(leaf: Array) -> np.ndarray:
     """Ones, or for integers zeros, since that is a valid index into anything."""
     return np.full(leaf.shape, 0 if integers.is_integer(leaf) else 1, leaf.dtype)
 

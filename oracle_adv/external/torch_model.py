@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..core import integers, trees
+from ..core import trees
 from ..core.batches import finite_rows
 from ..core.errors import Argument, ArgumentError
 from ..oracles.bridges import AbstractBridgedModel
 from ..oracles.protocol import AbstractOracle, prepare
 from .calls import Caller
 from .host import Batch, Host, Mask, Request, Statuses
+from .model import made_up
 from .oracle import ExternalOracle
 from .torch_autograd import Autograd, Graph
 from .torch_calls import TorchCall
@@ -185,7 +186,7 @@ class _Bridge(ExternalOracle):
         return self.host.known_output(x)
 
     def _output_for_ones(self, x: PyTree[Array]) -> PyTree[np.ndarray]:
-        ones = jax.tree.map(_trial_batch, x)
+        ones = trees.stack([jax.tree.map(made_up, x)])
         try:
             output = self.host.autograd.forward(ones)
         except RuntimeError as error:
@@ -201,11 +202,6 @@ class _Bridge(ExternalOracle):
                 "lost the batch axis. Look for a `squeeze()` with no `dim`."
             )
         return output
-
-
-def _trial_batch(leaf: Array) -> np.ndarray:
-    """A batch of one. Its integers are zero, since that is a valid index into anything."""
-    return np.full((1, *leaf.shape), 0 if integers.is_integer(leaf) else 1, leaf.dtype)
 
 
 @prepare.register

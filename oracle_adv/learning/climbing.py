@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray, PyTree
 
 from ..attacks.adaptive import Adaptive
 from ..attacks.exploring import rule_for
-from ..attacks.objectives import AbstractObjective
+from ..attacks.objectives import AbstractObjective, value_of
 from ..attacks.rules import Probe
 from ..constraints.protocol import Region, Scalar, Vector
 from ..core import integers, trees
@@ -34,7 +34,7 @@ from .correction import Correction, fit_correction
 from .pairs import Pairs, rows_of
 from .regions import random_point, random_step
 from .stand_in import Learner, StandIn
-from .trials import Trial, Trials, value_of
+from .trials import Trial, Trials
 
 Points = Float[np.ndarray, "batch size"]
 
@@ -191,7 +191,7 @@ class Climbing:
         points = np.stack([trial.z for trial in rounds], axis=1)
         is_valid = np.isfinite(errors).all(axis=2)
         corrections = map(fit_correction, points, errors, is_valid, strict=True)
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *corrections)
+        return trees.stack(corrections)
 
     def _predicted_errors(self, trial: Trial) -> Float[np.ndarray, "batch outputs"]:
         """The network's prediction for a round. It is kept until the network learns again."""

@@ -14,8 +14,9 @@ from scipy.spatial.distance import cdist
 from ..constraints.protocol import Vector
 from ..core.matrices import product
 from .gaussian_process import matern
+from .trials import REMEMBERED_ROUNDS
 
-MOST_POINTS = 65
+MOST_POINTS = REMEMBERED_ROUNDS + 1  # The best point may be older than those rounds.
 _LENGTH = 3.0  # The kernel's length, in typical distances from the best point.
 _NOISE = 1e-5  # It bounds the weights, so that float32 can sum them.
 

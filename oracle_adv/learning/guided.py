@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..attacks.gradients import GradientKind
-from ..attacks.objectives import AbstractObjective, Discrepancy
+from ..attacks.objectives import AbstractObjective, Discrepancy, value_of
 from ..attacks.result import AttackResult
 from ..constraints.product import Constraints, as_constraint
 from ..constraints.protocol import Region, Vector
@@ -35,12 +35,11 @@ from .pairs import Pairs, check_given_pairs, earlier_evaluations
 from .regions import Regions
 from .screening import MOST_ENTRIES, Screening
 from .stand_in import can_train
-from .trials import Trials, rows_where, value_of
+from .trials import Trials, rows_where
 
 _DEFAULT_ROUNDS = 16
-_TOLERANCE = (
-    1e-3  # An earlier input is in a region if projecting it moves it by this share or less.
-)
+# An earlier input is in a region if projecting it moves it by this share or less.
+_TOLERANCE = 1e-3
 
 
 @trace_scope()

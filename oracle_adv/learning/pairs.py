@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ..core import integers, trees
-from ..core.batches import as_rows, batch_size, finite_rows
+from ..core.batches import as_rows, batch_size, finite_rows, sample_size
 from ..core.errors import Argument, ArgumentError, ArgumentTypeError
 from ..core.status import Solution
 from ..data.dataset import Dataset
@@ -87,12 +87,11 @@ def earlier_evaluations(
     """
     like = (clean.input, clean.target)
     sample = trees.take(like, 0)
-    entries = sum(leaf.size for leaf in jax.tree.leaves(sample))
-    most = max(1, min(_MOST_PAIRS, _MOST_ENTRIES // entries))
+    most = max(1, min(_MOST_PAIRS, _MOST_ENTRIES // sample_size(like)))
 
     batches = []
     if stored := collections.deque(stored_pairs(error.oracle, sample), maxlen=most):
-        batches.append(jax.tree.map(lambda *leaves: np.stack(leaves), *stored))
+        batches.append(trees.stack(stored))
     if given is not None:
         _check_like(given[1], clean.target, "outputs")
         batches.append(given)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from scipy.spatial.distance import cdist
 
-from ..attacks.objectives import AbstractObjective
+from ..attacks.objectives import AbstractObjective, value_of
 from ..constraints.protocol import Region, Vector
 from ..core import trees
 from ..core.keys import sample_keys
@@ -26,7 +26,7 @@ from ..oracles.protocol import AbstractOracle
 from .gaussian_process import Features, GaussianProcess, Kernel, Outputs
 from .pairs import Pairs, rows_of
 from .regions import random_point
-from .trials import Trials, value_of
+from .trials import Trials
 
 MOST_ENTRIES = 24  # Of an input. With more, a Gaussian process needs too many solves.
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..attacks.history import Record, history_of, mark_undefined_angles
-from ..attacks.objectives import AbstractObjective
+from ..attacks.objectives import AbstractObjective, value_of
 from ..attacks.result import AttackHistory
 from ..constraints.protocol import Region, Scalar, Vector
 from ..core import trees
@@ -18,7 +18,7 @@ from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, Evaluation
 from .regions import Regions
 
-_REMEMBERED_ROUNDS = 64
+REMEMBERED_ROUNDS = 64
 
 
 class Trial(eqx.Module):
@@ -50,7 +50,7 @@ class Trials:
         self, regions: Regions, error: ErrorOperator, objective: AbstractObjective, *, history: bool
     ):
         self.regions, self.error, self.objective = regions, error, objective
-        self.recent: collections.deque[Trial] = collections.deque(maxlen=_REMEMBERED_ROUNDS)
+        self.recent: collections.deque[Trial] = collections.deque(maxlen=REMEMBERED_ROUNDS)
         self._history = history
         self._records: list[Record] = []
         self.active = np.ones(len(regions), bool)
@@ -98,7 +98,7 @@ class Trials:
         """One column for each round, if the history was asked for."""
         if not self._history:
             return None
-        path = jax.tree.map(lambda *rounds: np.stack(rounds, axis=1), *self._records)
+        path = trees.stack(self._records, axis=1)
         return mark_undefined_angles(self.regions.map(_history_of, None, path))
 
     def _failures(self) -> Int[np.ndarray, "rounds batch"]:
@@ -130,14 +130,6 @@ def rows_where[T](condition: Bool[np.ndarray, " batch"], if_true: T, if_false: T
         return np.where(np.expand_dims(condition, tuple(range(1, a.ndim))), a, b)
 
     return jax.tree.map(pick, if_true, if_false)
-
-
-def value_of(objective: AbstractObjective, evaluation: Evaluation) -> Scalar:
-    """The objective, in the input's dtype."""
-    value = jnp.asarray(objective(evaluation, None))
-    if value.shape != ():
-        raise ValueError(f"The objective must be a scalar, but has shape {value.shape}.")
-    return value.astype(trees.dtype_of(evaluation.input))
 
 
 def _origin(region: Region, _: None) -> Vector:

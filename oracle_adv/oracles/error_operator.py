@@ -171,8 +171,9 @@ class _Model(AbstractJaxOracle):
 
     def __init__(self, function: Callable):
         vars(self).update(function=function)  # As in `FunctionOracle`, this spares a warning.
-        self.has_vjp = all(part.has_vjp for part in bridged_parts(function))
-        self.has_jvp = all(part.has_jvp for part in bridged_parts(function))
+        parts = bridged_parts(function)
+        self.has_vjp = all(part.has_vjp for part in parts)
+        self.has_jvp = all(part.has_jvp for part in parts)
 
     def evaluate(self, x: PyTree[Array], *, forward_mode: bool) -> Solution:
         prediction = self.function(finite_or_substitute(x))
