@@ -45,6 +45,7 @@ from .fields.transforms import (
 from .fitting.losses import RelativeLoss, SquaredLoss
 from .fitting.optimiser import linear_decay, soap
 from .learning.guided import guided_attack
+from .learning.proposing import propose
 from .metrics.alignment import AlignedLoss
 from .metrics.directions import direction_similarity, rank_angles, subspace_similarity
 from .metrics.generalisation import GeneralisationError, generalisation_error
@@ -234,6 +235,7 @@ __all__ = [
     "plot_worst_cases",
     "power_law_fit",
     "power_spectrum",
+    "propose",
     "random_field",
     "rank_angles",
     "resample",

@@ -1,0 +1,163 @@
+"""Proposals for fields and other large inputs: where the model and a second network disagree.
+
+The second network, the *rival*, learns the same pairs from other initial weights. Near those pairs
+both are right. Where they differ at least one is wrong, and an attack on their difference finds
+such inputs with exact gradients and no solve.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from scipy.spatial.distance import cdist
+
+from ..attacks.adaptive import Adaptive
+from ..attacks.driver import attack
+from ..constraints.protocol import Region
+from ..core import trees
+from ..core.batches import finite_rows
+from ..core.keys import sample_keys
+from ..oracles.error_operator import as_oracle
+from ..oracles.function import FunctionOracle
+from ..oracles.protocol import prepare
+from .centres import subset
+from .networks import Network
+from .pairs import Pairs, rows_of
+from .regions import Regions, random_point
+from .runs import OutputUnits, Runs, predictions_of
+from .selection import choose_batch
+from .stand_in import Learner, StandIn
+
+_FIRST_UPDATES = 600  # Of a new network,
+_LATER_UPDATES = 100  # and of one that has learnt the earlier pairs.
+_CANDIDATES = 2  # For each proposal.
+_STEPS = 12  # Of each attack.
+_IMITATED = 512  # The inputs at which a network imitates a model that has no gradient.
+_MOST_COMPARED = 4096  # Candidates keep their distance from so many of the latest inputs.
+_CLOSE = 0.3  # As a share of a typical change. Inputs this close teach much the same.
+
+
+def new_rival(runs: Runs, key: PRNGKeyArray) -> Network:
+    """An untrained network for such pairs."""
+    return Network(runs.inputs, runs.outputs, key=key)
+
+
+def taught(
+    network: Callable,
+    inputs: PyTree[np.ndarray],
+    outputs: PyTree[np.ndarray],
+    units: OutputUnits,
+    *,
+    is_new: bool,
+    key: PRNGKeyArray,
+) -> Callable:
+    """The network after it has trained on these pairs, and most on the last of them."""
+    scale = jax.tree.map(lambda leaf: leaf.astype(trees.dtype_of(outputs)), units.scale)
+    learner = Learner(StandIn(None, network), scale, chunk_size=None)
+    # With no reference, a network learns the targets minus the predictions.
+    learner.add(Pairs(inputs, predictions=jax.tree.map(np.zeros_like, outputs), targets=outputs))
+    learner.learn(_FIRST_UPDATES if is_new else _LATER_UPDATES, _generator(key))
+    return learner.stand_in.network
+
+
+def propose_against_rival(
+    model: Callable,
+    rival: Callable,
+    regions: Regions,
+    runs: Runs,
+    units: OutputUnits,
+    *,
+    count: int,
+    key: PRNGKeyArray,
+) -> PyTree[np.ndarray]:
+    """At most `count` new inputs from the regions, the most useful first."""
+    start_key, imitation_key, attack_key = jax.random.split(key, 3)
+    starts, each = _random_inputs(regions, _CANDIDATES * count, start_key)
+    has_vjp = prepare(as_oracle(model), starts).has_vjp
+    found = attack(
+        model if has_vjp else _imitation(model, regions, runs, units, imitation_key),
+        FunctionOracle(rival),
+        each.xs,
+        each.constraint,
+        key=attack_key,
+        rule=Adaptive(),
+        steps=_STEPS,
+        init=starts,
+        output_scale=units.scale,
+        chunk_size=regions.chunk_size,
+    )
+    # The starts are candidates too, since many attacks may end at one corner of a design space.
+    candidates = trees.concatenate([jax.device_get(found.inputs), starts])
+    changes = rows_of(candidates) - np.tile(rows_of(each.xs), (2, 1))
+
+    predictions, guesses = (
+        predictions_of(function, candidates, chunk_size=regions.chunk_size)
+        for function in (model, rival)
+    )
+    errors = np.linalg.norm(units.rows(predictions) - units.rows(guesses), axis=1)
+    # Nothing is worse than a model that is not finite.
+    errors = np.fmin(errors, 2 * np.max(errors, where=np.isfinite(errors), initial=0) or 1)
+
+    unit = _typical_change(changes, candidates)
+    pool = rows_of(candidates) / unit
+    solved, failed, known = (
+        rows_of(trees.take(batch, slice(-_MOST_COMPARED, None))) / unit
+        for batch in (runs.inputs, runs.failed, runs.all_inputs)
+    )
+    errors *= np.sqrt(1 - _correlation(pool, known).max(axis=1) ** 2)
+    if len(failed):
+        errors[cdist(pool, failed).min(axis=1) < cdist(pool, solved).min(axis=1)] = 0
+    chosen = choose_batch(
+        errors,
+        _correlation(pool, pool),
+        count=count,
+        eligible=runs.are_new(candidates) & finite_rows(candidates),
+        taken=np.zeros(0, int),
+    )
+    return trees.take(candidates, chosen)
+
+
+def _generator(key: PRNGKeyArray) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def _random_inputs(
+    regions: Regions, count: int, key: PRNGKeyArray
+) -> tuple[PyTree[np.ndarray], Regions]:
+    """Random allowed inputs, and the region of each. All regions are used about equally often."""
+    each = subset(regions, np.resize(_generator(key).permutation(len(regions)), count))
+    return each.map(_random_input, None, sample_keys(key, count)), each
+
+
+def _random_input(region: Region, _: None, key: PRNGKeyArray) -> PyTree[Array]:
+    return region.input(random_point(region, key))
+
+
+def _imitation(
+    model: Callable, regions: Regions, runs: Runs, units: OutputUnits, key: PRNGKeyArray
+) -> Callable:
+    """A network that predicts as the model does, and lends the attack its gradients."""
+    inputs_key, weights_key, order_key = jax.random.split(key, 3)
+    nearby, _ = _random_inputs(regions, _IMITATED, inputs_key)
+    inputs = trees.concatenate([runs.inputs, nearby])
+    outputs = predictions_of(model, inputs, chunk_size=regions.chunk_size)
+    inputs, outputs = trees.take((inputs, outputs), finite_rows(outputs))
+    return taught(new_rival(runs, weights_key), inputs, outputs, units, is_new=True, key=order_key)
+
+
+def _typical_change(
+    changes: Float[np.ndarray, "count size"], like: PyTree[np.ndarray]
+) -> Float[np.ndarray, " size"]:
+    """For each entry, the typical norm of a change of its array. Arrays may differ in units."""
+    sizes = [math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(like)]
+    blocks = np.split(changes, np.cumsum(sizes)[:-1], axis=1)
+    norms = [np.sqrt(np.mean(np.sum(block**2, axis=1))) or np.inf for block in blocks]
+    return np.repeat(norms, sizes) * math.sqrt(len(sizes))
+
+
+def _correlation(
+    a: Float[np.ndarray, "a size"], b: Float[np.ndarray, "b size"]
+) -> Float[np.ndarray, "a b"]:
+    return np.exp(-cdist(a, b, "sqeuclidean") / (2 * _CLOSE**2))
