@@ -52,3 +52,5 @@ plugins:
             show_root_full_path: false
             show_source: false
             members_order: source
+            docstring_options:
+              returns_multiple_items: false

@@ -30,19 +30,33 @@ def oracle_tests(
     max_examples: int = 10,
     tolerance: float | None = None,
 ) -> type:
-    """A pytest class with one Hypothesis test for each test of `check_oracle`.
+    """Makes a pytest class that runs each test of `check_oracle` on several inputs.
 
-    Assign it to a name that starts with `Test`. The examples are the same in every run.
+    Use it to keep your solver's derivatives under test as you change it. Assign the result to a
+    name that starts with `Test`, in a file that pytest collects. Hypothesis picks the inputs, and
+    they are the same in every run. A test that cannot decide at an input does not fail.
+
+    Example:
+        ```python
+        from oracle_adv.testing import oracle_tests
+
+        oracle = oa.ExternalOracle(np.sin, vjp=lambda x, w: np.cos(x) * w)
+        TestSolver = oracle_tests(oracle, lambda key: jax.random.normal(key, (8,)))
+        ```
 
     Args:
-        oracle: The solver.
+        oracle: The solver to test.
         inputs: A batch to pick from, a function from a JAX key to one input, or a Hypothesis
             strategy for one input.
-        constraint: If given, no solve leaves its bounds or moves an entry that it pins.
+        constraint: If given, no solve leaves its bounds or moves an entry that it pins. By default
+            any input may be solved.
         max_examples: How many inputs, each with its own directions, each test tries. The default
             is 10.
         tolerance: The relative error that a derivative may have. The default is that of
             [`check_oracle`][oracle_adv.check_oracle].
+
+    Returns:
+        A class with one test method for each test of [`check_oracle`][oracle_adv.check_oracle].
     """
     strategy = _as_strategy(inputs)
 

@@ -27,7 +27,7 @@ _POPULATION = 256  # The stored outputs that show how much each output varies.
 
 @dataclasses.dataclass(frozen=True)
 class DatasetCheck:
-    """How stored outputs compare with the oracle's. Print it for the verdict in words.
+    """What [`check_dataset`][oracle_adv.check_dataset] found. Print it for the verdict in words.
 
     Attributes:
         ok: Whether the two solve the same problem.
@@ -35,8 +35,8 @@ class DatasetCheck:
         gaps: For each of those, the root mean square difference in `output`, beyond rounding, as
             a share of that output's spread. It is NaN where the solve failed.
         message: The verdict and, on a mismatch, its likely cause.
-        output: The name of the output that differs most. It is `None` if the relative error of
-            whole samples is larger still, and `gaps` then holds that.
+        output: The name of the output that differs most. It is `None`, the default, if the relative
+            error of whole samples is larger still, and `gaps` then holds that.
     """
 
     ok: bool
@@ -64,22 +64,39 @@ def check_dataset(
     chunk_size: int | None = None,
     devices: Devices = None,
 ) -> DatasetCheck:
-    """Solves a few stored inputs, spread over the set, and compares with the stored outputs.
+    """Tests whether stored outputs are those that the oracle gives for the stored inputs.
 
-    Each output (a leaf, a channel, or an entry of a short vector) is judged on its own, against its
-    standard deviation over the set. So neither an offset nor a larger output can hide a mismatch.
+    If a model's data came from another equation or other units, an attack would report that
+    difference as the model's error. This function solves a few inputs from all over the set,
+    compares the outputs, and names the likely cause of a mismatch.
+
+    Each output (an array, a channel, or an entry of a short vector) is judged on its own, against
+    its standard deviation over the set. So neither an offset nor a larger output can hide a
+    mismatch.
+
+    Example:
+        ```python
+        inputs = np.random.default_rng(0).normal(size=(20, 32))
+        oracle = oa.FunctionOracle(jnp.sin)
+        print(oa.check_dataset(oracle, inputs, np.sin(inputs)).ok)  # -> True
+        print(oa.check_dataset(oracle, inputs, 1000 * np.sin(inputs)).ok)  # -> False
+        ```
 
     Args:
         oracle: The solver that the data is meant to come from.
         inputs: The stored inputs, with the batch on the leading axis.
         outputs: Their stored targets.
-        samples: How many to solve. The default is 8.
+        samples: How many inputs to solve. The default is 8.
         tolerance: The largest mean gap that passes, as a share of an output's spread.
             The default is 1%.
         chunk_size: The samples that one core or device solves at once. By default it suits their
             size.
         devices: The devices to share the samples between, such as `jax.devices()`. By default it
             uses one.
+
+    Returns:
+        The verdict, which is true in an `if` when the two match. Print it for the size and the
+        likely cause of a mismatch.
     """
     check_count("samples", samples)
     check_positive("tolerance", tolerance)

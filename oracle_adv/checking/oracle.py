@@ -27,13 +27,15 @@ _PREREQUISITES = ("solve", "shapes")
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """The outcome of one test.
+    """The outcome of one test of [`check_oracle`][oracle_adv.check_oracle].
 
     Attributes:
         name: `"solve"`, `"shapes"`, `"determinism"`, `"linearity"`, `"dot product"` or `"taylor"`.
-        passed: `None` if the test does not apply to this oracle, or cannot decide at this input.
+        passed: Whether the test passed. It is `None` if the test does not apply to this oracle, or
+            cannot decide at this input.
         detail: What was measured and, on failure, the likely cause.
-        undecided: Whether the test applies but cannot decide. Another input may settle it.
+        undecided: Whether the test applies but cannot decide. Another input may settle it. The
+            default is false.
     """
 
     name: str
@@ -50,7 +52,10 @@ class Check:
 
 @dataclasses.dataclass(frozen=True)
 class OracleCheck:
-    """What `check_oracle` found. Print it for the full list.
+    """What [`check_oracle`][oracle_adv.check_oracle] found. Print it for the outcome of every test.
+
+    `ok` says that no test failed. A test that was skipped or undecided has confirmed nothing, and
+    is no failure either.
 
     Attributes:
         checks: The outcome of each test that ran.
@@ -90,20 +95,41 @@ def check_oracle(
 ) -> OracleCheck:
     """Tests a solver and its derivatives at one input, and prints what failed and why.
 
-    It takes about 45 solves in float32 and 60 in float64 for each leaf of the input, and twice
-    that for a field with entries near zero.
+    Run it once when you connect a solver. A wrong adjoint raises no error, but sends attacks the
+    wrong way. These are the tests:
+
+    - `"solve"`: The input is solved.
+    - `"shapes"`: Each derivative that the oracle claims exists, is finite and has the right shape.
+    - `"determinism"`: A second solve gives the same output.
+    - `"linearity"`: Each derivative is linear in its vector.
+    - `"dot product"`: The VJP is the transpose of the JVP, so <J^T w, v> = <w, J v>.
+    - `"taylor"`: Each derivative matches finite differences of the solver.
+
+    A solver with no derivatives takes 3 solves. Any other takes about 45 in float32 and 60 in
+    float64 for each array of the input, and twice that for a field with entries near zero.
+
+    Example:
+        ```python
+        oracle = oa.ExternalOracle(np.sin, vjp=lambda x, w: -np.cos(x) * w)  # The sign is wrong.
+        report = oa.check_oracle(oracle, np.array([0.3, 0.7]), key=jax.random.key(0))
+        print([check.name for check in report.failures])  # -> ['taylor']
+        ```
 
     Args:
-        oracle: The solver.
+        oracle: The solver to test.
         x: One typical input, with no batch axis.
         key: A random key, which draws the directions that are tested.
-        constraint: If given, no solve leaves its bounds or moves an entry that it pins, and the
-            VJP may return anything for such an entry. Its radius does not limit the tests.
+        constraint: If given, no solve leaves its bounds or moves an entry that it pins, and the VJP
+            may return anything for such an entry. Its radius does not limit the tests. By default
+            any input may be solved.
         tolerance: The relative error that a derivative may have. The default is 2e-3 in float32
             and 1e-5 in float64, or 100 times the oracle's `noise` if that is more.
         only: The tests to run, out of `"determinism"`, `"linearity"`, `"dot product"` and
             `"taylor"`. The default is all of them. `"solve"` and `"shapes"` always run.
         quiet: Whether to print nothing. By default it prints the tests that fail or are undecided.
+
+    Returns:
+        The outcome of each test. It is true in an `if` unless a test failed.
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
     if tolerance is not None:

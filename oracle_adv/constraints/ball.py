@@ -19,24 +19,43 @@ from .wording import amount, limit_clauses, percentage, sentence
 
 
 class LpBall(AbstractConstraint):
-    """Allows the changes d with ||d / scale||_p <= radius, inside optional bounds and a mask.
+    """Allows every change of an input up to a given size, inside optional bounds and a mask.
 
-    For instance, `LpBall(0.02, rms=True, lower=0.0)` allows a change with a root mean square of
-    0.02 that leaves no entry negative. Projection is exact for every p, with bounds too.
+    ```text
+    ||(x' - x) / scale||_p <= radius,    lower <= x' <= upper
+    ```
+
+    Here x is a clean input and x' an allowed one. Each entry may move on its own, so a change can
+    be as rough as noise. For smooth changes of a field, use
+    [`BandLimitedBall`][oracle_adv.BandLimitedBall] or [`DataBall`][oracle_adv.DataBall]. A good
+    first radius, with `rms=True`, is the uncertainty of your inputs, or a few percent of their
+    range.
 
     Each of `scale`, `weights`, `lower`, `upper` and `mask` is a number, or is shaped like one
     sample. To [differ by sample](constraints.md#samples-of-several-sizes) it has a batch axis too,
     as `xs` has, or is a function of the clean input.
 
+    Example:
+        ```python
+        # A change with a root mean square of at most 0.5, which leaves no entry negative.
+        ball = oa.LpBall(0.5, rms=True, lower=0.0)
+        oracle = oa.FunctionOracle(jnp.square)
+        result = oa.attack(lambda x: x, oracle, np.full((1, 4), 2.0), ball, key=jax.random.key(0))
+        print(np.asarray(result.inputs).round(2))  # -> [[2.5 2.5 2.5 2.5]]
+        ```
+
     Args:
-        radius: One number, or one per sample. Step sizes are in its units.
-        p: The exponent of the norm, from 1 to `math.inf`. The default is 2.
+        radius: The largest norm of a change: one number, or one per sample. The step sizes of an
+            attack are in the same units.
+        p: The exponent of the norm, from 1 to `math.inf`. With infinity, each entry may move by the
+            radius. The default is 2.
         rms: If true, the norm takes the mean over the free entries instead of the sum, so that a
-            radius means the same on every grid. For p = 2 that is the root mean square. If an
-            input has arrays of several sizes, each of the smaller ones takes a mean of its own
-            and these add up, so that a scalar beside a field moves by at most the radius.
+            radius means the same on every grid. For p = 2 that is the root mean square. If an input
+            has arrays of several sizes, each of the smaller ones takes a mean of its own and these
+            add up, so that a scalar beside a field moves by at most the radius. The default is
+            false.
         relative: If true, the radius is a fraction of each sample's range, max - min, taken over
-            its free entries after dividing by `scale`.
+            its free entries after dividing by `scale`. The default is false.
         scale: The typical size of each entry, for inputs of mixed units. The default is 1.
         weights: How much each entry counts in the norm's sum or mean, such as the volume of its
             cell. A weight of zero fixes an entry. By default all count alike.

@@ -23,12 +23,22 @@ _ROUNDING = 1e-4  # What a projection leaves of a vector that it should remove, 
 
 
 class BandLimitedBall(AbstractConstraint):
-    """Allows smooth changes of a field: low modes only, of bounded 2-norm.
+    """Allows smooth changes of a field on a regular grid: low modes only, of bounded 2-norm.
 
-    For instance, `BandLimitedBall(0.02, modes=8, rms=True, lower=0.0, keep_mean=True)` allows a
-    change with a root mean square of 0.02 and a mean of zero, whose shortest wave is an eighth of
-    the domain, and which leaves no entry negative. All of these hold at once: a bound is met by
-    choosing another smooth change, and never by clipping one.
+    ```text
+    ||(x' - x) / scale||_2 <= radius,    x' - x has no mode above `modes`
+    ```
+
+    Here x is a clean input and x' an allowed one. Use it to keep an attack from adding noise at the
+    scale of the grid, which your real inputs may never have. All its conditions hold at once: a
+    bound is met by choosing another smooth change, and never by clipping one.
+
+    Example:
+        ```python
+        # No wave is shorter than an eighth of the domain, and the change has a mean of zero.
+        ball = oa.BandLimitedBall(0.02, modes=8, rms=True, lower=0.0, keep_mean=True)
+        print(ball.describe())
+        ```
 
     Args:
         radius: The largest 2-norm of a change: one number, or one per sample.
@@ -38,18 +48,19 @@ class BandLimitedBall(AbstractConstraint):
             each with a field of its own. The default is all of them.
         periodic: If true, the default, the modes are Fourier's. If false, they are cos(pi m x), so
             that opposite edges of the domain move independently.
-        keep_mean: If true, each field keeps its mean.
-        rms: If true, the radius bounds the root mean square of the change instead of its 2-norm,
-            so that it means the same on every grid.
-        relative: If true, the radius is a fraction of each sample's range, max - min.
-        scale: The typical size of each channel or entry. The radius and the modes then apply to
-            the change divided by it. This and the next three are given as for
+        keep_mean: If true, each field keeps its mean. The default is false.
+        rms: If true, the radius bounds the root mean square of the change instead of its 2-norm, so
+            that it means the same on every grid. The default is false.
+        relative: If true, the radius is a fraction of each sample's range, max - min. The default
+            is false.
+        scale: The typical size of each channel or entry. The radius and the modes then apply to the
+            change divided by it. The default is 1. This and the next three are given as for
             [`LpBall`][oracle_adv.LpBall].
         lower: The smallest value that an entry may take. By default there is none.
         upper: The largest value that an entry may take. By default there is none.
         mask: True for the entries that may change. A change then goes smoothly to zero at the
             others, with at most 0.001% of its squared norm in higher modes. The more entries are
-            fixed, the more modes that takes.
+            fixed, the more modes that takes. By default all may change.
     """
 
     radius: Float[Array, " *batch"]

@@ -24,20 +24,26 @@ _MOST_LISTED = 12  # `describe` gives the ranges of at most this many parameters
 class Box(AbstractConstraint):
     """Allows every input whose entries lie in given ranges: a design space.
 
-    ```python
-    box = Box(
-        lower={"viscosity": 1e-4, "blades": 2, "material": 0},
-        upper={"viscosity": 1e-1, "blades": 9, "material": 3},
-        log=["viscosity"],
-        integer=["blades"],
-        categorical=["material"],
-    )
-    xs = box.sample(key, 64)
-    ```
+    Use it when the inputs are a few parameters, and the model should be right for all their values.
+    `sample` draws inputs that fill the box evenly.
 
     An attack searches the whole box, whichever step rule it has. It tries points from all over,
-    climbs from the best, and tries other integers and categories on the way. It returns the best
-    point that it saw. Inputs are floating-point arrays, with whole values where that is asked for.
+    follows the gradient from the best, and tries other integers and categories on the way. It
+    returns the best point that it saw. Inputs are floating-point arrays, with whole values where
+    that is asked for.
+
+    Example:
+        ```python
+        box = oa.Box(
+            lower={"viscosity": 1e-4, "blades": 2, "material": 0},
+            upper={"viscosity": 1e-1, "blades": 9, "material": 3},
+            log=["viscosity"],
+            integer=["blades"],
+            categorical=["material"],
+        )
+        xs = box.sample(jax.random.key(0), 64)
+        print(np.unique(xs["material"]))  # -> [0. 1. 2. 3.]
+        ```
 
     Args:
         lower: The smallest value of each entry: a number, an array like one sample, or a
@@ -45,8 +51,10 @@ class Box(AbstractConstraint):
         upper: The largest value of each entry. If it equals `lower`, the entry is fixed.
         log: Which entries vary by factors, and so are searched and sampled on a logarithmic scale.
             Give a list of the dictionary's keys, `True` for all, or booleans shaped like `lower`.
-        integer: Which entries are whole numbers, given in the same way.
-        categorical: Which entries are whole numbers that stand for choices in no order.
+            By default none does.
+        integer: Which entries are whole numbers, given in the same way. By default none is.
+        categorical: Which entries are whole numbers that stand for choices in no order, given in
+            the same way. By default none is.
         radius: The share of its range by which each entry may move from the clean input. The
             default, 1, allows the whole box. With less, categories stay as they are.
     """
@@ -85,6 +93,9 @@ class Box(AbstractConstraint):
             key: Scrambles the sequence. It must not be traced.
             count: How many points. A power of two is the most even.
             dtype: The dtype of the points. The default is float32.
+
+        Returns:
+            The points, with the structure of `lower` and the batch on the leading axis.
         """
         check_count("count", count)
         like = jax.tree.map(lambda limit: jnp.zeros(limit.shape, dtype), self.lower)

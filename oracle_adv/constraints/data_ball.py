@@ -38,14 +38,27 @@ class DataBall(AbstractProduct):
     any. Any other entry whose values are whole numbers at most 32 apart is taken for a count or
     a category, and stays fixed. `describe()` says what was learned.
 
+    Example:
+        ```python
+        # Every field in this batch is a sum of two sine waves, and so is every allowed change.
+        grid = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+        amplitudes = np.random.default_rng(0).normal(size=(50, 2))
+        xs = amplitudes @ np.stack([np.sin(grid), np.sin(2 * grid)])
+        ball = oa.DataBall(xs, radius=1.0)
+        print(ball.describe())
+        ```
+
     Args:
         xs: The inputs to learn from, with the batch on the leading axis: at least 8. With N samples
             there are at most N - 1 directions, so give all that you have. They need not be the
             ones that you attack.
         radius: The largest Mahalanobis length of a change: one number, or one per attacked sample.
-            The default, 1, is one standard deviation along any single direction.
-        lower: A lower bound that holds as well, given as for [`LpBall`][oracle_adv.LpBall].
-        upper: An upper bound that holds as well.
+            That length is the 2-norm of the change along the data's principal directions, each in
+            units of its standard deviation. The default, 1, is one standard deviation along any
+            single direction.
+        lower: A lower bound that holds beside the learned ones, given as for
+            [`LpBall`][oracle_adv.LpBall]. By default there is none.
+        upper: An upper bound that holds beside the learned ones. By default there is none.
         mask: True for the entries that may change. The others are left out of each change, so a
             mean or a sum that includes them is no longer conserved. By default all may change.
         bounded: Whether the learned bounds hold, as they do by default.

@@ -25,9 +25,17 @@ class _Levels(NamedTuple):
 class Flips(AbstractConstraint):
     """Allows at most `count` entries of a two-valued input to change to the other value.
 
-    Every attacked input is two-valued, like the clean ones. An entry of z is 1 for a flip and 0
-    for none, so the gradient in z is each flip's gain to first order. Steps make the flips with
-    the largest gains, and never one with no gain.
+    Use it for a medium of two materials, or for a mask that describes a shape. Every attacked input
+    is two-valued, like the clean ones. The gradient gives an estimate of what each flip would add
+    to the error. An attack makes the flips with the largest gains, and never one with no gain.
+
+    Example:
+        ```python
+        flips = oa.Flips(2, low=3.0, high=12.0)
+        oracle = oa.FunctionOracle(lambda x: x * jnp.array([1.0, 4.0, 2.0, 3.0]))
+        result = oa.attack(lambda x: x, oracle, np.full((1, 4), 3.0), flips, key=jax.random.key(0))
+        print(result.inputs.tolist())  # -> [[3.0, 12.0, 3.0, 12.0]]
+        ```
 
     Args:
         count: The most flips: one whole number, or one per sample. It is this constraint's

@@ -26,7 +26,7 @@ Violations = dict[str, Bool[Array, ""]]
 
 
 class AbstractConstraint(eqx.Module):
-    """A set of allowed inputs around each clean input x.
+    """The base class for a set of allowed inputs around each clean input x.
 
     An attack does not search over inputs directly. It searches over a flat vector z, with one
     entry for each entry of x, which stands for the input `x + unit(x) * z`. So z = 0 is the clean
@@ -34,7 +34,29 @@ class AbstractConstraint(eqx.Module):
 
     A new constraint has a field `radius`, and implements `norm`, `project` and `move`. The other
     methods have defaults. Every method sees one sample, and `self.radius` is then that sample's
-    own, a scalar. [The guide](extending.md#a-constraint) has an example.
+    own, a scalar. [The guide](extending.md#a-constraint) has a longer example.
+
+    Example:
+        ```python
+        class OnlyUpwards(oa.AbstractConstraint):
+            radius: jax.Array  # Each entry may rise by this much, and none may fall.
+
+            def norm(self, z):
+                return jnp.max(jnp.abs(z))
+
+            def project(self, x, z):
+                return jnp.clip(z, 0, self.radius)
+
+            def move(self, x, z, g, size, steepest):
+                return self.project(x, z + size * (jnp.sign(g) if steepest else g))
+
+
+        upwards = OnlyUpwards(jnp.array(0.5))
+        oracle = oa.FunctionOracle(jnp.square)
+        xs = np.full((1, 2), 2.0)
+        result = oa.attack(lambda x: x, oracle, xs, upwards, key=jax.random.key(0))
+        print(result.inputs)  # -> [[2.5 2.5]]
+        ```
 
     Attributes:
         radius: The largest allowed `norm` of z: one number, or one per sample.
@@ -205,10 +227,19 @@ def perturb_within(x: PyTree[Array], change: Vector, bounds: Bounds) -> PyTree[A
 
 
 class Region(eqx.Module):
-    """The allowed inputs around one clean input. Step rules and sources work through it.
+    """The allowed inputs around one clean input, as a step rule or a source sees them.
 
-    Its points are the flat vectors z of [`AbstractConstraint`][oracle_adv.AbstractConstraint].
-    It offers the constraint's methods with the clean input filled in, and some built on them.
+    Its points are the flat vectors z of [`AbstractConstraint`][oracle_adv.AbstractConstraint],
+    where zero stands for the clean input. `move`, `project` and `boundary` give allowed points, and
+    `input` turns a point into an input for the model. Code that uses only these methods works with
+    every constraint.
+
+    Example:
+        ```python
+        region = oa.Region(oa.LpBall(1.0), x=jnp.array([10.0, 10.0]), radius=5.0)
+        z = region.boundary(jnp.array([0.0, 0.1]))  # As far as is allowed along this gradient.
+        print(region.input(z))  # -> [10. 15.]
+        ```
 
     Args:
         constraint: Any constraint.

@@ -12,7 +12,18 @@ from . import trees
 
 
 class Status(enum.IntEnum):
-    """What happened to one sample. Arrays hold these as `int32`; zero is success.
+    """What happened to one sample: success, or the reason for a failure.
+
+    A sample that fails does not stop its batch. Results have an array `status`, which holds one of
+    these codes for each sample as an `int32`, and an array `ok`, which is true where the code is
+    `OK`. To learn what to do about a failed solve, call `oracle.explain(x)` on its input.
+
+    Example:
+        ```python
+        pairs = oa.label(oa.FunctionOracle(jnp.log), np.array([[1.0], [-1.0]]))
+        print(pairs.ok)  # -> [ True False]
+        print(oa.Status.summarise(pairs.status))  # -> 1 NONFINITE
+        ```
 
     Attributes:
         OK: Success.
@@ -87,10 +98,14 @@ class PerSample(eqx.Module):
 class Solution(PerSample):
     """A value or a derivative from an oracle, with the status of the solve that made it.
 
+    The methods of an [`AbstractOracle`][oracle_adv.AbstractOracle] return these. Write
+    `Solution(y)` for a success, or `Solution(y, converged)` if your solver can tell whether it
+    worked. A value that holds NaN or infinity counts as a failure, whatever its status says.
+
     Attributes:
         value: An array, or a pytree of arrays.
-        status: A [`Status`][oracle_adv.Status] code. It may be given as a boolean that is true
-            on success.
+        status: A [`Status`][oracle_adv.Status] code. It may be given as a boolean that is true on
+            success. The default is `Status.OK`.
     """
 
     value: PyTree[Array]

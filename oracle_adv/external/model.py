@@ -21,14 +21,20 @@ from .outputs import split_result
 class ExternalModel(ExternalOracle, AbstractBridgedModel):
     """Makes a NumPy or scikit-learn `predict` a model for attacks, metrics and audits.
 
-    ```python
-    forest = RandomForestRegressor().fit(inputs, outputs)
-    model = ExternalModel(forest.predict, batched=True)
-    ```
+    It has no derivatives, so [`attack`][oracle_adv.attack] estimates them. A decision tree has no
+    slope to estimate, so search one with [`guided_attack`][oracle_adv.guided_attack] or
+    [`audit`][oracle_adv.audit]. The calls of `predict` never count as solves, and its predictions
+    are not remembered, so you may refit it between calls. The library cannot train it.
 
-    It has no derivatives, so `attack` estimates them. A tree has no slope to estimate: search it
-    with [`guided_attack`][oracle_adv.guided_attack] or [`audit`][oracle_adv.audit]. Its calls never
-    count as solves, and its predictions are not remembered, so you may refit it between calls.
+    Example:
+        ```python
+        from sklearn.linear_model import LinearRegression
+
+        inputs = np.random.default_rng(0).normal(size=(20, 2))
+        estimator = LinearRegression().fit(inputs, inputs.sum(axis=1))
+        model = oa.ExternalModel(estimator.predict, batched=True)
+        print(f"{model(np.array([1.0, 2.0])):.3f}")  # -> 3.000
+        ```
 
     Args:
         predict: From one input to one output. Each is an array, or a pytree of arrays.
@@ -36,7 +42,7 @@ class ExternalModel(ExternalOracle, AbstractBridgedModel):
             scikit-learn. That is much faster. The default is false.
         dtype: What `predict` is given, such as `np.float64`; by default the input's own.
         noise: The relative noise of its output beyond rounding. It sets the steps of finite
-            differences.
+            differences. The default is 0.
     """
 
     def __init__(

@@ -38,43 +38,68 @@ _ASSUMED_WORKERS = 64  # An executor does not say how many it has.
 
 
 class ExternalOracle(AbstractExternalOracle):
-    """Wraps NumPy functions. It works under `jit` and `vmap`, and under `grad` if it has a VJP.
+    """Makes a solver outside JAX an oracle: NumPy code, another library, or a separate program.
+
+    Only `forward` is needed. Without `vjp`, attacks and metrics estimate derivatives from further
+    solves. If solves are costly, pass a `store`, so that none is lost or repeated. See [costly
+    solvers](costly.md).
 
     An exception, a timeout or a wrong shape fails only its own sample, with the status `FAILED`.
-    Your error is logged with that sample's index, and `explain(x)` repeats it.
+    Your error is logged with that sample's index, and `explain(x)` repeats it. The oracle works
+    under `jax.jit` and `jax.vmap`, and under `jax.grad` if it has a VJP.
+
+    Example:
+        ```python
+        matrix = np.array([[2.0, 1.0], [0.0, 4.0]])
+        oracle = oa.ExternalOracle(lambda x: np.linalg.solve(matrix, x), store="solves")
+        print(oa.label(oracle, np.array([[4.0, 8.0]])).labels)  # -> [[1. 2.]]
+        print(oa.load_dataset("solves").outputs)  # -> [[1. 2.]]
+        ```
 
     Args:
-        forward: `forward(x)` gives the output. Inputs and outputs are arrays, or pytrees of them.
-        vjp: `vjp(x, w)` gives J^T w, shaped like x.
-        jvp: `jvp(x, v)` gives J v, shaped like the output.
-        output: The shape of one output, or a pytree of shapes. Without it, the first sample of the
-            first batch is solved ahead of the others to find the shape. That solve is not repeated.
+        forward: `forward(x)` gives the output for one input. Each is a NumPy array, or a pytree of
+            them, such as a dictionary.
+        vjp: The adjoint. `vjp(x, w)` gives J^T w, where J is the Jacobian of `forward` at x. The
+            vector w is shaped like the output, and the result like x. By default there is none.
+        jvp: The tangent. `jvp(x, v)` gives J v. The vector v is shaped like x, and the result like
+            the output. By default there is none.
+        output: The shape of one output, or a pytree of shapes. By default the first sample is
+            solved ahead of the others to find the shape, and that solve is not repeated. It is
+            needed only if the first call is under `jax.jit` or another transformation.
         output_mask: Booleans shaped like one output, which are True where an entry counts. Where
             it is False the solver may return NaN or a masked entry, which becomes 0, and
             attacks and the default loss leave it out. By default such an entry fails its sample.
         dtype: What your functions are given, such as `np.float64`; by default the input's own.
             Integer and boolean arrays keep theirs. Results return to the input's dtype.
-        batched: Whether your functions take and return a leading batch axis, of any length.
+        batched: Whether your functions take and return a leading batch axis, of any length. By
+            default they take one sample.
         has_state: If true, `forward` returns `(output, state)`, and `vjp` and `jvp` get the state
-            as a third argument. Use it for a factorisation or a trajectory: any Python object. On
-            a cluster it must be picklable.
+            as a third argument. Use it for a factorisation or a trajectory: any Python object. On a
+            cluster it must be picklable. The default is false.
         workers: How many calls may run at once. The default is one, or with an `executor` as many
             as there are to make.
-        processes: Whether the workers are processes and not threads. That suits pure Python, and
-            a solver that may crash. Your functions must then be picklable by cloudpickle, as
-            lambdas and closures are, and what they change is changed only in their own process.
+        processes: Whether the workers are processes and not threads. That suits pure Python, and a
+            solver that may crash. Your functions must then be picklable by cloudpickle, as lambdas
+            and closures are, and what they change is changed only in their own process. The default
+            is false.
         timeout: The seconds after which a call is stopped, with any program that it started. It
-            implies `processes=True`, and does not count the start of the process.
+            implies `processes=True`, and does not count the start of the process. By default there
+            is no limit.
         executor: A `concurrent.futures.Executor` to submit the calls to, such as Dask's
-            `client.get_executor()`. Only its own limits can stop a call.
+            `client.get_executor()`. Only its own limits can stop a call. By default the calls run
+            on this machine.
         store: A folder in which each solve is kept as it finishes, so that no input is solved
-            twice. [`load_dataset`][oracle_adv.load_dataset] reads its pairs.
-        version: Your mark for the solver's present behaviour. Change it when the results change:
-            a store refuses any version but its own, and cannot see edits to your code.
+            twice. [`load_dataset`][oracle_adv.load_dataset] reads its pairs. By default nothing is
+            written.
+        version: A label for the solver's present behaviour, such as 2. A store refuses any version
+            but its own. It cannot see edits to your code, so change this when the results change.
+            By default there is none.
         name: What the store knows the solver by. The default is the name of `forward` and of its
             file. A store refuses any other.
-        retry_failures: Whether to solve again the inputs that the store has recorded as failed.
-        noise: The solver's relative tolerance. It sets the steps of finite differences.
+        retry_failures: Whether to solve again the inputs that the store has recorded as failed. The
+            default is false.
+        noise: The relative noise of the output beyond rounding, such as the solver's tolerance. It
+            sets the steps of finite differences. The default is 0.
     """
 
     host: Host

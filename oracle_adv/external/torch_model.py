@@ -34,18 +34,31 @@ class TorchModel(AbstractBridgedModel):
     is refused. If autograd's derivative is missing or wrong, a warning says so, and attacks and
     metrics use finite differences.
 
+    Example:
+        ```python
+        import torch
+
+        network = torch.nn.Conv1d(1, 1, kernel_size=3, padding=1)  # It takes (batch, 1, points).
+        model = oa.TorchModel(network, add_channel=True)  # It takes (points,).
+        x = jnp.linspace(0, 1, 16)
+        print(model(x).shape)  # -> (16,)
+        print(jax.grad(lambda x: model(x).sum())(x).shape)  # -> (16,)
+        ```
+
     Args:
         module: A module, one of its methods or a function, from a batch of tensors to a batch of
             tensors. One sample here is what follows its batch axis. A function cannot be trained.
-        add_channel: Whether the module has a channel axis of length 1, after the batch axis of
-            its input and output, that your samples lack.
-        args: Further arguments, the same in every call, which follow the input.
-        kwargs: Further keyword arguments, the same in every call.
+        add_channel: Whether the module has a channel axis of length 1, after the batch axis of its
+            input and output, that your samples lack. The default is false.
+        args: Further positional arguments, which follow the input and are the same in every call.
+            By default there are none.
+        kwargs: Further keyword arguments, the same in every call. By default there are none.
         unpack: Whether an input that is a dictionary is passed as keywords, and one that is a
             tuple as several arguments. By default it is passed as one argument.
         output: The key or the index of the prediction in the module's result, or a list of keys.
             By default the whole result is the prediction.
-        processor: A `DataProcessor` of `neuraloperator`, to apply before and after the module.
+        processor: A `DataProcessor` of `neuraloperator`, to apply before and after the module. By
+            default there is none.
         batched: Whether the module may be given many samples at once, as by default. Otherwise
             each sample is a batch of one.
     """

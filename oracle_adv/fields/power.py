@@ -16,10 +16,19 @@ def power_spectrum(fields: ArrayLike, num_dims: int = 1) -> Float[np.ndarray, ".
     Entry k of the result is the part held by the modes whose index vector m has a length that
     rounds to k. So entry 0 is the square of the mean, and the entries sum to the mean square.
 
+    Example:
+        ```python
+        field = 3 + 2 * np.sin(2 * np.pi * 2 * np.arange(8) / 8)  # A mean, and a wave in mode 2.
+        print(oa.power_spectrum(field).round(6))  # -> [9. 0. 2. 0. 0.]
+        ```
+
     Args:
         fields: One field or many. The last `num_dims` axes are the grid, and any axes before
             them stay in the result.
         num_dims: The number of grid axes. The default is 1.
+
+    Returns:
+        A NumPy array in which one axis of modes replaces the grid axes.
     """
     fields = np.asarray(fields, np.float64)
     if not 1 <= num_dims <= fields.ndim:
@@ -46,6 +55,9 @@ def fourier_quantiles(
             them stay in the result.
         shares: Numbers from 0 to 1. The default is `(0.5, 0.9, 0.99)`.
         num_dims: The number of grid axes. The default is 1.
+
+    Returns:
+        A NumPy array in which one axis, with a mode for each share, replaces the grid axes.
     """
     if not all(0 <= share <= 1 for share in shares):
         raise ValueError(f"`shares` must be from 0 to 1, but is {shares}.")

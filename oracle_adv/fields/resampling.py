@@ -14,12 +14,22 @@ def resample(
 ) -> Float[Array, "..."]:
     """Moves a field to a grid of another size. The map is linear, and differentiable.
 
+    Example:
+        ```python
+        wave = jnp.cos(2 * jnp.pi * jnp.arange(8) / 8)
+        fine = oa.resample(wave, (32,))
+        print(jnp.allclose(fine, jnp.cos(2 * jnp.pi * jnp.arange(32) / 32), atol=1e-5))  # -> True
+        ```
+
     Args:
         field: Its last `len(shape)` axes are the grid. Any axes before them stay as they are.
         shape: The new number of points on each grid axis.
         periodic: If true, the default, both grids leave out their end point, and the Fourier
             series is padded or cut. If false, they include both ends, and values are interpolated
             linearly.
+
+    Returns:
+        The field on the new grid, whose last axes have the given shape.
     """
     field = trees.as_floats(field, "field")
     if len(shape) > field.ndim:

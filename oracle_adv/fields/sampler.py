@@ -39,10 +39,25 @@ def random_field(
     periodic: bool = True,
     dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, " *shape"]:
-    """Draws one zero-mean Gaussian field. Use `jax.vmap` over keys for a batch.
+    """Draws one Gaussian random field with a given spectrum. Use `jax.vmap` over keys for a batch.
 
-    The field is a sum of basis functions of unit mean square, with independent coefficients, so
-    its mean square is the sum of the squared amplitudes on any grid.
+    ```text
+    field(x) = sum over the modes m of  spectrum(|m|) * noise[m] * basis[m](x)
+    ```
+
+    The noise is standard normal, and each basis function has a mean square of 1. So the expected
+    mean square of the field is the sum of the squared amplitudes, on any grid. Mode 0 is the
+    field's mean, which is random too unless its amplitude is zero.
+
+    Example:
+        ```python
+        def draw(key):
+            return oa.random_field(key, (64,), oa.GaussianSpectrum(length=0.05))
+
+
+        xs = jax.vmap(draw)(jax.random.split(jax.random.key(0), 10))
+        print(xs.shape)  # -> (10, 64)
+        ```
 
     Args:
         key: A random key.
@@ -52,6 +67,9 @@ def random_field(
         periodic: If true, the default, the basis is Fourier's. If false, it is cos(pi m x), which
             has zero slope at the boundary.
         dtype: The dtype of the result. The default is float32.
+
+    Returns:
+        An array of the given shape.
     """
     noise = normal(key, shape=shape, dtype=dtype) * math.prod(shape) ** 0.5
     amplitude = spectrum(jnp.asarray(mode_lengths(shape, periodic), dtype))

@@ -15,9 +15,14 @@ Number = float | Float[Array, ""]
 
 
 class GaussianSpectrum(eqx.Module):
-    """The spectrum of white noise smoothed by a Gaussian, for `random_field`.
+    """The spectrum of white noise that is smoothed by a Gaussian. Its fields are very smooth.
 
-    Mode m has the amplitude exp(-(2 pi m length)^2 / 2).
+    ```text
+    amplitude(m) = exp(-(2 pi m length)^2 / 2)
+    ```
+
+    Pass it as the `spectrum` of [`random_field`][oracle_adv.random_field]. Here m is the length of
+    a mode's integer index vector.
 
     Attributes:
         length: The Gaussian's standard deviation, as a share of the domain.
@@ -30,32 +35,43 @@ class GaussianSpectrum(eqx.Module):
 
 
 class MaternSpectrum(eqx.Module):
-    """The spectrum of a Matern field, for `random_field`.
+    """The spectrum of a Matern field, whose smoothness you can choose.
 
-    Mode m has the amplitude (1 + (length m)^2)^(-(smoothness + num_dims / 2) / 2).
+    ```text
+    amplitude(m) = (1 + (length m)^2)^(-(smoothness + num_dims / 2) / 2)
+    ```
+
+    Pass it as the `spectrum` of [`random_field`][oracle_adv.random_field]. Here m is the length of
+    a mode's integer index vector.
 
     Attributes:
         length: The reciprocal of the mode where the decay sets in.
         smoothness: The Matern parameter nu. Larger values give smoother fields.
-        num_dims: The field's number of axes. The default is 1.
+        num_dims: The field's number of axes. By default it is that of the field being drawn.
     """
 
     length: Number
     smoothness: Number
-    num_dims: int = 1
+    num_dims: int | None = None
 
     def __call__(self, m: Modes) -> Modes:
-        alpha = self.smoothness + self.num_dims / 2
+        num_dims = max(jnp.ndim(m), 1) if self.num_dims is None else self.num_dims
+        alpha = self.smoothness + num_dims / 2
         return PowerLawSpectrum(alpha=alpha, corner=1 / self.length)(m)
 
 
 class PowerLawSpectrum(eqx.Module):
-    """A spectrum that is flat at first and then decays as a power, for `random_field`.
+    """A spectrum that is flat at first, and then decays as a power of the mode.
 
-    Mode m has the amplitude (1 + (m / corner)^2)^(-alpha / 2).
+    ```text
+    amplitude(m) = (1 + (m / corner)^2)^(-alpha / 2)
+    ```
+
+    Pass it as the `spectrum` of [`random_field`][oracle_adv.random_field]. Here m is the length of
+    a mode's integer index vector.
 
     Attributes:
-        alpha: The exponent of the decay.
+        alpha: The exponent of the decay. Larger values give smoother fields.
         corner: The mode where the decay sets in.
     """
 
@@ -67,16 +83,21 @@ class PowerLawSpectrum(eqx.Module):
 
 
 class LaplacianSpectrum(eqx.Module):
-    """The spectrum of the usual inputs of neural operator benchmarks, for `random_field`.
+    """The spectrum of the usual inputs of neural operator benchmarks.
 
-    The covariance is proportional to (tau^2 - Laplacian)^-alpha on the unit domain. Mode m has the
-    amplitude tau^(alpha - 1) ((wavenumber m)^2 + tau^2)^(-alpha / 2), and the field has no mean.
+    ```text
+    amplitude(m) = tau^(alpha - 1) ((wavenumber m)^2 + tau^2)^(-alpha / 2),    amplitude(0) = 0
+    ```
+
+    Pass it as the `spectrum` of [`random_field`][oracle_adv.random_field]. Here m is the length of
+    a mode's integer index vector. The field has a mean of zero, and its covariance is proportional
+    to (tau^2 - Laplacian)^-alpha on the unit domain.
 
     Attributes:
         alpha: The exponent of the decay. Larger values give smoother fields.
         tau: The inverse correlation length.
         wavenumber: The wavenumber of mode 1. The default, 2 pi, is for a periodic field. Use pi
-            for the cosine basis.
+            with `periodic=False`.
     """
 
     alpha: Number

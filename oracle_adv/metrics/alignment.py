@@ -30,6 +30,14 @@ class AlignedLoss(eqx.Module):
     Use it as the `loss` of an objective or of training, to tell wrong features from misplaced
     ones. It never exceeds the plain norm. Its gradient holds the best alignment fixed.
 
+    Example:
+        ```python
+        target = jnp.sin(2 * jnp.pi * jnp.arange(32) / 32)
+        prediction = jnp.roll(target, 2)  # The right wave, in the wrong place.
+        print(jnp.linalg.norm(prediction - target) > 1)  # -> True
+        print(oa.AlignedLoss(max_shift=0.1)(prediction, target) < 1e-3)  # -> True
+        ```
+
     Attributes:
         num_dims: How many of an output's last axes form a periodic grid, 1 by default. Any axes
             before them are channels, which move together.

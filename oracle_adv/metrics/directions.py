@@ -10,22 +10,43 @@ from ..core.norms import angle, normalise
 
 
 def direction_similarity(first: PyTree, second: PyTree) -> Float[Array, " batch"]:
-    """The absolute cosine between two directions, for each sample. It is NaN if either is zero.
+    """Measures how nearly two directions lie on one line, for each sample of a batch.
+
+    Use it to see whether two attacks found the same change, or whether a local metric predicted the
+    change that an attack found.
+
+    Example:
+        ```python
+        first = np.array([[1.0, 0.0], [1.0, 0.0]])
+        second = np.array([[-2.0, 0.0], [0.0, 3.0]])
+        print(oa.direction_similarity(first, second))  # -> [1. 0.]
+        ```
 
     Args:
         first: A batch of directions, such as an attack's perturbations.
         second: Another of the same shape, such as the `direction` of a `JacobianError`.
+
+    Returns:
+        The absolute cosine of each angle, which is 1 for parallel or opposite directions and 0 for
+        orthogonal ones. It is NaN if either direction is zero.
     """
     a, b = _unit_vectors(first, second, leading_axes=1)
     return jnp.minimum(jnp.abs(jnp.sum(a * b, axis=-1)), 1)
 
 
 def rank_angles(first: PyTree, second: PyTree) -> Float[Array, "batch k"]:
-    """The acute angle, in degrees, between singular vectors of the same rank.
+    """Compares two sets of singular vectors, the first with the first, and so on.
+
+    Use it to see whether a model responds to the same directions as its solver. Vectors whose
+    singular values lie close together can swap places or mix, which
+    [`subspace_similarity`][oracle_adv.subspace_similarity] allows for.
 
     Args:
         first: The `right` or `left` of a [`SingularTriplets`][oracle_adv.SingularTriplets].
         second: The vectors of the same side of another, with the same shape.
+
+    Returns:
+        The acute angle in degrees, for each sample and each rank.
     """
     a, b = _unit_vectors(first, second, leading_axes=2)
     angles = jax.vmap(jax.vmap(angle))(a, b)
@@ -33,13 +54,18 @@ def rank_angles(first: PyTree, second: PyTree) -> Float[Array, "batch k"]:
 
 
 def subspace_similarity(first: PyTree, second: PyTree) -> Float[Array, "batch k"]:
-    """How far the spans of two sets of leading singular vectors agree, from 0 to 1.
+    """Measures how far the spans of two sets of leading singular vectors agree.
 
-    Column j is the mean cosine of the principal angles between the spans of the first j + 1.
+    Unlike [`rank_angles`][oracle_adv.rank_angles], it does not depend on the order of the vectors
+    within a span.
 
     Args:
         first: The `right` or `left` of a [`SingularTriplets`][oracle_adv.SingularTriplets].
         second: The vectors of the same side of another, with the same shape.
+
+    Returns:
+        An array of shape `(batch, k)`. Column j is the mean cosine of the principal angles between
+        the spans of the first j + 1 vectors. It is 1 for equal spans, and 0 for orthogonal ones.
     """
     a, b = _unit_vectors(first, second, leading_axes=2)
     overlap = product(jax.vmap(orthonormal)(a), jax.vmap(orthonormal)(b).mT)

@@ -23,7 +23,9 @@ from ..oracles.tasks import NoSolve
 class GeneralisationError(PerSample):
     """The size of the model's output minus the oracle's, for each sample.
 
-    The errors are NaN where the solve or the model failed.
+    [`generalisation_error`][oracle_adv.generalisation_error] returns it. The errors are NaN where
+    the solve or the model failed. Entries that the oracle's `output_mask` leaves out count in none
+    of them.
 
     Attributes:
         norm: The 2-norm of the difference.
@@ -32,7 +34,8 @@ class GeneralisationError(PerSample):
         relative: `norm` over `target_norm`. For a target that is all zero, it is `norm` itself.
         zero_target: Whether the target is all zero.
         target_norm: The 2-norm of the target.
-        status: A [`Status`][oracle_adv.Status] code.
+        status: A [`Status`][oracle_adv.Status] code for each sample. The property `ok` is true
+            where it is `OK`.
     """
 
     norm: Float[Array, " batch"]
@@ -54,11 +57,22 @@ def generalisation_error(
     chunk_size: int | None = None,
     devices: Devices = None,
 ) -> GeneralisationError:
-    """Compares the model with the oracle on a batch.
+    """Measures the error of a model against the oracle at each input of a batch.
+
+    This is the usual test error: the inputs are taken as they are, and nothing is searched. It
+    takes one solve for each input, or none if you pass pairs that are already solved.
+
+    Example:
+        ```python
+        oracle = oa.FunctionOracle(lambda x: x)
+        errors = oa.generalisation_error(lambda x: 1.5 * x, oracle, np.array([[3.0, 4.0]]))
+        print(errors.norm, errors.relative)  # -> [2.5] [0.5]
+        ```
 
     Args:
-        model: Any callable on one sample.
-        oracle: The solver.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
         xs: The inputs, with the batch on the leading axis; or the pairs that
             [`label`][oracle_adv.label] made of them, which are not solved again.
         output_scale: Divides the difference and the target, for outputs of mixed units. It is a
@@ -67,6 +81,9 @@ def generalisation_error(
             default follows from the size of a sample.
         devices: The devices to share the samples between, such as `jax.devices()`. By default
             one device takes them all.
+
+    Returns:
+        The absolute and the relative error of each sample, with its status.
     """
     error = ErrorOperator(model, oracle, output_scale)
     if isinstance(xs, Labelled):

@@ -25,19 +25,22 @@ from .svd import AbstractSingularMethod, Lanczos
 class JacobianError(PerSample):
     """The gradient g = J^T e of half the squared error, for each sample.
 
-    Here e is the model's output minus the oracle's, and J is its Jacobian. `value`, `direction`
-    and `vector` are NaN unless the status is `OK`.
+    [`jacobian_error`][oracle_adv.jacobian_error] returns it. Here e is the model's output minus the
+    oracle's, and J is its Jacobian. `value`, `direction` and `vector` are NaN unless the status is
+    `OK`.
 
     Attributes:
-        value: The 2-norm of g. An attack of small radius r raises ||e||^2 / 2 by r times this.
+        value: The 2-norm of g. An attack with a small radius r in the 2-norm raises ||e||^2 / 2 by
+            about r times this.
         direction: g over its norm, shaped like the inputs. Such an attack goes this way.
         vector: g itself.
         error: The 2-norm of e.
         exact: Whether g is complete. Without a VJP only the smoothest directions are probed, and
             the value may be a lower bound.
         num_solves: The solver calls that it took. A solve with its derivatives counts once.
-        status: A [`Status`][oracle_adv.Status] code.
-        gradient: Which kind of derivative it had.
+        status: A [`Status`][oracle_adv.Status] code for each sample. The property `ok` is true
+            where it is `OK`.
+        gradient: Which [`GradientKind`][oracle_adv.GradientKind] of derivative it had.
     """
 
     value: Float[Array, " batch"]
@@ -51,13 +54,13 @@ class JacobianError(PerSample):
 
 
 class SingularTriplets(PerSample):
-    """The leading singular values and vectors of each sample's Jacobian, largest first.
+    """The result of [`singular_triplets`][oracle_adv.singular_triplets], largest value first.
 
     With the status `NOT_CONVERGED` the values are lower bounds. After any other failure, such as a
     failed solve or a model with no gradient, the values and the vectors are NaN.
 
     Attributes:
-        values: The singular values. They approach the true ones from below.
+        values: The singular values, of shape `(batch, k)`. They approach the true ones from below.
         right: Unit input directions, shaped like the inputs with the rank as axis 1.
         left: The unit output directions that they map to, also with the rank as axis 1.
         converged: Whether each triplet met the tolerance.
@@ -65,7 +68,7 @@ class SingularTriplets(PerSample):
         num_products: The number of products with the Jacobian or its transpose.
         num_solves: The solver calls that it took. A solve with its derivatives counts once.
         status: A [`Status`][oracle_adv.Status] code: `NOT_CONVERGED` unless all converged.
-        gradient: Which kind of derivative the products had.
+        gradient: Which [`GradientKind`][oracle_adv.GradientKind] of derivative the products had.
     """
 
     values: Float[Array, "batch k"]
@@ -92,24 +95,50 @@ def jacobian_error(
     chunk_size: int | None = None,
     devices: Devices = None,
 ) -> JacobianError:
-    """How fast the error can grow from each input. It costs one solve and one VJP a sample.
+    """Measures how fast the error can grow from each input, and in which direction.
+
+    ```text
+    g = J^T e,    where e = model(x) - oracle(x), and J is the Jacobian of e
+    ```
+
+    The vector g is the gradient of ||e||^2 / 2. So its norm predicts what an attack with a small
+    radius will find. It costs one solve and one VJP for each sample, which makes it a cheap way to
+    rank inputs or models.
+
+    Example:
+        ```python
+        matrix = jnp.array([[3.0, 0.0], [0.0, 4.0]])  # The Jacobian of the error.
+        oracle = oa.FunctionOracle(jnp.sin)
+
+
+        def model(x):
+            return jnp.sin(x) + matrix @ x
+
+
+        result = oa.jacobian_error(model, oracle, np.array([[1.0, 0.0]]))
+        print(np.asarray(result.value).round(3), result.direction)  # -> [9.] [[1. 0.]]
+        ```
 
     Args:
-        model: Any callable on one sample.
-        oracle: The solver.
-        xs: The inputs, with the batch on the leading axis.
-        constraint: If given, the entries that it pins are left out, and no solve leaves its
-            bounds. Its radius and its units play no part.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The inputs: an array or a pytree of arrays, with the batch on the leading axis.
+        constraint: If given, the entries that it fixes are left out, and no solve leaves its
+            bounds. Its radius and its units play no part. By default every entry counts.
         input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
             zero leaves its entry out. By default every unit is one.
         output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
             like one output. By default nothing is scaled.
         directions: Where the model or the oracle has no VJP, the most directions to probe,
-            smoothest first. Each costs a JVP, or two solves.
+            smoothest first. Each costs a JVP, or two solves. The default is 256.
         chunk_size: How many samples one core or device takes at once. Memory grows with it. The
             default follows from the size of a sample.
         devices: The devices to share the samples between, such as `jax.devices()`. By default
             one device takes them all.
+
+    Returns:
+        The vector g at each input, with its norm and its direction.
     """
     fn = Differentiated(
         model,
@@ -163,31 +192,56 @@ def singular_triplets(
     chunk_size: int | None = None,
     devices: Devices = None,
 ) -> SingularTriplets:
-    """The k largest singular values of a Jacobian at each input, with their vectors.
+    """Finds the k largest singular values of a Jacobian J at each input, with their vectors.
 
-    No matrix is formed. Where there is no JVP, central differences stand in for it.
+    ```text
+    J right[i] = values[i] left[i]
+    ```
+
+    The right vectors are the changes of the input to which the error responds most, and the left
+    ones are those responses. No matrix is formed. Each step of the iteration takes k JVPs and k
+    VJPs. Where there is no JVP, two solves stand in for each.
+
+    Example:
+        ```python
+        matrix = jnp.array([[3.0, 0.0], [0.0, 4.0]])  # The Jacobian of the error.
+        oracle = oa.FunctionOracle(jnp.sin)
+
+
+        def model(x):
+            return jnp.sin(x) + matrix @ x
+
+
+        triplets = oa.singular_triplets(model, oracle, np.ones((1, 2)), k=2, key=jax.random.key(0))
+        print(np.asarray(triplets.values).round(3))  # -> [[4. 3.]]
+        ```
 
     Args:
-        model: Any callable on one sample. It may be `None` for the solver's Jacobian.
-        oracle: The solver.
-        xs: The inputs, with the batch on the leading axis.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+            It may be `None` with `of="solver"`.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The inputs: an array or a pytree of arrays, with the batch on the leading axis.
         k: How many singular values to find.
         key: One random key, or one for each sample.
         of: Whose Jacobian to measure: `"error"` for the model minus the solver, which is the
             default, or `"model"` or `"solver"`.
         method: How to iterate. The default is `Lanczos()`; `PowerIteration()` is the paper's.
-        constraint: If given, the entries that it pins are left out, and no solve leaves its
-            bounds. Its radius and its units play no part.
+        constraint: If given, the entries that it fixes are left out, and no solve leaves its
+            bounds. Its radius and its units play no part. By default every entry counts.
         input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
             zero leaves its entry out. By default every unit is one.
         output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
             like one output. By default nothing is scaled.
         directions: Where the model or the oracle has no VJP, the most directions to probe,
-            smoothest first. Each costs a JVP, or two solves.
+            smoothest first. Each costs a JVP, or two solves. The default is 256.
         chunk_size: How many samples one core or device takes at once. Memory grows with it. The
             default follows from the size of a sample.
         devices: The devices to share the samples between, such as `jax.devices()`. By default
             one device takes them all.
+
+    Returns:
+        The values and the vectors for each sample, and whether they converged.
     """
     check_count("k", k)
     if method is None:

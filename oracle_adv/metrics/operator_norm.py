@@ -36,8 +36,9 @@ _TOLERANCE = 1e-4  # An iteration has converged once a step gains less than this
 class OperatorNorm(PerSample):
     """The largest ||J v||_q over ||v||_p <= 1, for each sample's Jacobian J.
 
-    With the status `NOT_CONVERGED` the value is a lower bound. After any other failure, such as a
-    failed solve or a model with no gradient, the value and the direction are NaN.
+    [`spectral_norm`][oracle_adv.spectral_norm] and [`operator_norm`][oracle_adv.operator_norm]
+    return it. With the status `NOT_CONVERGED` the value is a lower bound. After any other failure,
+    such as a failed solve or a model with no gradient, the value and the direction are NaN.
 
     Attributes:
         value: The norm, or a lower bound on it.
@@ -46,8 +47,9 @@ class OperatorNorm(PerSample):
         exact: Whether the value is the norm. If not, it is a lower bound.
         num_products: The number of products with J or J^T.
         num_solves: The solver calls that it took. A solve with its derivatives counts once.
-        status: A [`Status`][oracle_adv.Status] code.
-        gradient: Which kind of derivative the products had.
+        status: A [`Status`][oracle_adv.Status] code for each sample. The property `ok` is true
+            where it is `OK`.
+        gradient: Which [`GradientKind`][oracle_adv.GradientKind] of derivative the products had.
     """
 
     value: Float[Array, " batch"]
@@ -63,18 +65,42 @@ class OperatorNorm(PerSample):
 def spectral_norm(
     model: Callable | None, oracle: AbstractOracle, xs: PyTree, *, key: PRNGKeyArray, **options: Any
 ) -> OperatorNorm:
-    """The largest singular value of the error's Jacobian at each input.
+    """Finds the largest singular value of the error's Jacobian J at each input.
+
+    ```text
+    ||J||_2 = the largest ||J v||_2 over all v with ||v||_2 = 1
+    ```
 
     It is the most that a small change of the input can change the error, for each unit of its own
-    2-norm.
+    2-norm. Unlike [`jacobian_error`][oracle_adv.jacobian_error], it does not depend on how large
+    the error already is. It is [`singular_triplets`][oracle_adv.singular_triplets] with k = 1.
+
+    Example:
+        ```python
+        matrix = jnp.array([[3.0, 0.0], [0.0, 4.0]])  # The Jacobian of the error.
+        oracle = oa.FunctionOracle(jnp.sin)
+
+
+        def model(x):
+            return jnp.sin(x) + matrix @ x
+
+
+        result = oa.spectral_norm(model, oracle, np.ones((1, 2)), key=jax.random.key(0))
+        print(np.asarray(result.value).round(3))  # -> [4.]
+        ```
 
     Args:
-        model: Any callable on one sample. It may be `None` for the solver's Jacobian.
-        oracle: The solver.
-        xs: The inputs, with the batch on the leading axis.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+            It may be `None` with `of="solver"`.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The inputs: an array or a pytree of arrays, with the batch on the leading axis.
         key: One random key, or one for each sample.
         **options: The keywords of [`singular_triplets`][oracle_adv.singular_triplets], such as
             `of="solver"`, `method` and `constraint`.
+
+    Returns:
+        The norm at each input, and the direction v that attains it.
     """
     triplets = singular_triplets(model, oracle, xs, 1, key=key, **options)
     return OperatorNorm(
@@ -112,25 +138,35 @@ def operator_norm(
     chunk_size: int | None = None,
     devices: Devices = None,
 ) -> OperatorNorm:
-    """The p-to-q norm of a Jacobian at each input.
+    """Finds the p-to-q norm of the error's Jacobian J at each input.
 
-    It is exact for p = q = 2; for p = 1, from every column; and for q = infinity or one output,
-    from every row. The others are NP-hard in general. For them, and where the rows or columns
-    outnumber `max_products`, a generalised power iteration gives a lower bound. See `.exact`.
+    ```text
+    ||J||_(p,q) = the largest ||J v||_q over all v with ||v||_p = 1
+    ```
+
+    With p and q both infinite, for instance, it is the most that any one entry of the error can
+    change, for each unit by which all entries of the input may move.
+
+    It is exact for p = q = 2, for p = 1, and for q = infinity or a single output. The other norms
+    are NP-hard in general. For those, and where the rows or the columns of J outnumber
+    `max_products`, a generalised power iteration gives a lower bound. The field `exact` of the
+    result says which you got.
 
     Args:
-        model: Any callable on one sample. It may be `None` for the solver's Jacobian.
-        oracle: The solver.
-        xs: The inputs, with the batch on the leading axis.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+            It may be `None` with `of="solver"`.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The inputs: an array or a pytree of arrays, with the batch on the leading axis.
         p: The exponent of the input's norm, from 1 to infinity.
         q: The exponent of the output's norm, from 1 to infinity.
         key: One random key, or one for each sample.
         of: Whose Jacobian to measure: `"error"` for the model minus the solver, which is the
             default, or `"model"` or `"solver"`.
-        max_products: The most products with the Jacobian or its transpose for each sample. It
-            must be at least 8.
-        constraint: If given, the entries that it pins are left out, and no solve leaves its
-            bounds. Its radius and its units play no part.
+        max_products: The most products with the Jacobian or its transpose for each sample. It must
+            be at least 8. The default is 1024.
+        constraint: If given, the entries that it fixes are left out, and no solve leaves its
+            bounds. Its radius and its units play no part. By default every entry counts.
         input_scale: The unit of each input entry: a number, or shaped like one sample. A unit of
             zero leaves its entry out. By default every unit is one.
         output_scale: Divides the outputs, for those of mixed units. It is a number, or is shaped
@@ -139,6 +175,9 @@ def operator_norm(
             default follows from the size of a sample.
         devices: The devices to share the samples between, such as `jax.devices()`. By default
             one device takes them all.
+
+    Returns:
+        The norm at each input or a lower bound on it, and the direction v that attains it.
     """
     check_exponent("p", p)
     check_exponent("q", q)

@@ -40,9 +40,14 @@ _ON_BOUNDARY = 0.999  # A perturbation of this share of the radius has reached t
 class Landmarks(PerSample):
     """The true error at several allowed points near each clean input.
 
+    [`boundary_arc`][oracle_adv.boundary_arc], [`endpoint_cap`][oracle_adv.endpoint_cap] and
+    [`continuation`][oracle_adv.continuation] return it. Its arrays have the sample on axis 0, and
+    the point on axis 1.
+
     Attributes:
         inputs: The points, shaped like the inputs with the point as axis 1.
-        error: The 2-norm of F - G at each. NaN where the solve failed.
+        error: The 2-norm of the model's output minus the oracle's at each. It is NaN where the
+            solve failed.
         status: A [`Status`][oracle_adv.Status] code for each.
     """
 
@@ -70,18 +75,24 @@ def boundary_arc(
     *,
     points: int = 17,
 ) -> Landmarks:
-    """The error along the constraint's boundary, from one attack's end point to another's.
+    """Measures the error along the constraint's boundary, between the end points of two attacks.
 
-    An arc that stays high shows one broad ridge, and one that dips shows separate basins.
+    Use it when two attacks find different inputs. An arc that stays high shows that both lie on one
+    broad ridge, and one that dips shows separate maxima. The points lie on the straight line
+    between the two changes, each scaled to the full radius. It takes one solve for each point.
 
     Args:
-        model: Any callable on one sample.
-        oracle: The solver.
-        xs: The clean inputs.
-        constraint: The attacks' constraint.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The clean inputs, with the batch on the leading axis.
+        constraint: The attacks' constraint, which must not be discrete.
         first: One attack's `inputs`.
         second: The other attack's `inputs`.
         points: The number of points on each arc, its ends included. The default is 17.
+
+    Returns:
+        The points of each arc from `first` to `second`, and the error at each.
     """
     check_count("points", points, least=2)
     xs = as_batch(xs, "xs")
@@ -100,18 +111,25 @@ def endpoint_cap(
     angle: float = 15.0,
     points: int = 16,
 ) -> Landmarks:
-    """The error at random boundary points around an attack's end point.
+    """Measures the error at random points of the constraint's boundary near an attack's end point.
+
+    It shows whether the attack found a narrow peak, or a wide region in which the model is poor. It
+    takes one solve for each point.
 
     Args:
-        model: Any callable on one sample.
-        oracle: The solver.
-        xs: The clean inputs.
-        constraint: The attack's constraint.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The clean inputs, with the batch on the leading axis.
+        constraint: The attack's constraint, which must not be discrete.
         endpoint: The attack's `inputs`.
-        key: One key, or one per sample.
+        key: One random key, or one for each sample.
         angle: The degrees by which the perturbation is turned, towards a smooth random direction.
             The default is 15.
         points: The number of points around each end point. The default is 16.
+
+    Returns:
+        The points around each end point, and the error at each.
     """
     check_count("points", points)
     if not 0 <= angle <= 180:
@@ -137,16 +155,23 @@ def continuation(
     key: PRNGKeyArray,
     **options: Any,
 ) -> Landmarks:
-    """Where an attack gets to from each point of an arc or a cap.
+    """Runs an attack from each point of an arc or a cap.
+
+    If all of them end at about the same error, the result of an attack depends little on where it
+    starts. It costs one whole attack for each point.
 
     Args:
-        model: Any callable on one sample.
-        oracle: The solver.
-        xs: The clean inputs.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The clean inputs, with the batch on the leading axis.
         constraint: The attack's constraint.
         starts: The points to start from, as `boundary_arc` or `endpoint_cap` returns them.
-        key: One key, or one per sample.
+        key: One random key, or one for each sample.
         **options: The keywords of [`attack`][oracle_adv.attack], such as `rule` and `steps`.
+
+    Returns:
+        The input that each attack ended at and its error, in the order of `starts`.
     """
     ends = []
     for point in range(starts.error.shape[1]):
@@ -157,12 +182,17 @@ def continuation(
 
 
 def boundary_gain(history: AttackHistory) -> Float[Array, " batch"]:
-    """How much each sample's error rose after its search first reached the boundary.
+    """Measures how much each sample's error rose after its attack first used the whole radius.
 
-    It is NaN for a search that never reached it.
+    A small gain means that the first direction was already the best. A large one means that the
+    attack needed its later steps, which move along the boundary.
 
     Args:
         history: The `history` of an attack that was run with `history=True`.
+
+    Returns:
+        The error at the last step minus that at the first step on the boundary, for each sample. It
+        is NaN for an attack that never reached the boundary.
     """
     if history is None:
         raise ValueError("This attack kept no history. Run it with `history=True`.")

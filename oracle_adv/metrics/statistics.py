@@ -21,6 +21,8 @@ _MIN_CORRELATED = 3  # Any two pairs are perfectly correlated.
 class PowerLaw:
     """The fit y = factor * x ** exponent. Call it on x for the fitted y.
 
+    [`power_law_fit`][oracle_adv.power_law_fit] returns it.
+
     Attributes:
         exponent: The slope on log-log axes.
         factor: The value at x = 1.
@@ -37,11 +39,12 @@ class PowerLaw:
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """How well one figure tracks another.
+    """How well one figure tracks another, as [`agreement`][oracle_adv.agreement] returns it.
 
     Attributes:
-        pearson: The linear correlation.
-        spearman: The correlation of ranks.
+        pearson: The linear correlation, from -1 to 1.
+        spearman: The correlation of ranks, which is 1 if both figures put the samples in the same
+            order.
         pearson_p: The two-sided p-value of the linear correlation.
         spearman_p: The two-sided p-value of the correlation of ranks.
         count: The number of pairs that were usable.
@@ -57,6 +60,9 @@ class Agreement:
 @dataclasses.dataclass(frozen=True)
 class PairedTest:
     """The evidence that the first of two methods gives larger values on the same samples.
+
+    [`paired_tests`][oracle_adv.paired_tests] returns one for each comparison. A small `q`, such as
+    one below 0.05, says that the difference is unlikely to be chance.
 
     Attributes:
         difference: The mean of first - second.
@@ -74,11 +80,20 @@ class PairedTest:
 
 
 def power_law_fit(x: ArrayLike, y: ArrayLike) -> PowerLaw:
-    """Fits the least-squares line through log y against log x.
+    """Fits y = factor * x ** exponent, by least squares on the logarithms of x and y.
+
+    Example:
+        ```python
+        fit = oa.power_law_fit([1, 2, 4], [3, 12, 48])
+        print(round(fit.factor, 6), round(fit.exponent, 6))  # -> 3.0 2.0
+        ```
 
     Args:
-        x: Such as the radii of a sweep.
+        x: The values of the independent variable, such as the radii of a sweep.
         y: One value for each x. Pairs that are not both finite and positive are left out.
+
+    Returns:
+        The factor, the exponent and the quality of the fit. Call it on x for the fitted y.
     """
     log_x, log_y = _usable_pairs(x, y, least=2, log=True)
     if np.ptp(log_x) == 0:
@@ -94,13 +109,25 @@ def power_law_fit(x: ArrayLike, y: ArrayLike) -> PowerLaw:
 
 
 def agreement(first: ArrayLike, second: ArrayLike, *, log: bool = False) -> Agreement:
-    """Pearson's and Spearman's correlations, over the pairs that are finite.
+    """Measures how well one figure tracks another over the samples.
+
+    Use it to see whether a cheap metric predicts what a costly attack finds. Pairs that are not
+    finite are left out, and at least three must remain.
+
+    Example:
+        ```python
+        result = oa.agreement([1, 2, 3, 4], [1, 4, 9, 100])
+        print(round(result.spearman, 2), round(result.pearson, 2))  # -> 1.0 0.82
+        ```
 
     Args:
         first: One figure for each sample, such as a local metric.
         second: Another, such as an attack's `loss_increase`.
         log: Whether to correlate their logarithms, leaving out pairs that are not positive. By
             default it correlates the figures themselves.
+
+    Returns:
+        Pearson's and Spearman's correlations, with their p-values.
     """
     from scipy import stats
 
@@ -140,9 +167,23 @@ def paired_tests[Name](pairs: Mapping[Name, tuple[ArrayLike, ArrayLike]]) -> dic
 
     Pass a whole family of comparisons in one call, since the correction depends on their number.
 
+    Each comparison is a one-sided paired t-test. The Benjamini-Hochberg correction then limits the
+    expected share of false findings among them.
+
+    Example:
+        ```python
+        before = [0.9, 1.4, 1.1, 2.0, 1.6]  # The errors of two models on the same five samples.
+        after = [0.5, 0.9, 0.8, 1.4, 1.2]
+        test = oa.paired_tests({"training": (before, after)})["training"]
+        print(test.wins, test.q < 0.01)  # -> 5 True
+        ```
+
     Args:
         pairs: By each comparison's name, the figures of two methods on the same samples. Samples
             on which either is not finite are left out.
+
+    Returns:
+        The outcome of each comparison, under its name.
     """
     from scipy import stats
 

@@ -21,10 +21,10 @@ from .generalisation import GeneralisationError, generalisation_error
 
 @dataclasses.dataclass(frozen=True)
 class SuiteError:
-    """A model's error on each set of a suite.
+    """The result of [`suite_error`][oracle_adv.suite_error]: a model's errors on each named set.
 
     Attributes:
-        sets: The per-sample errors of each set.
+        sets: The [`GeneralisationError`][oracle_adv.GeneralisationError] of each set, by its name.
     """
 
     sets: Mapping[str, GeneralisationError]
@@ -61,14 +61,28 @@ class SuiteError:
 def suite_error(
     model: Callable, oracle: AbstractOracle, sets: Mapping[str, PyTree | Labelled], **options: Any
 ) -> SuiteError:
-    """Compares the model with the oracle on each named set.
+    """Measures the error of a model on each of several named sets of inputs.
+
+    Use it to see how a model fares on inputs unlike those that it was trained on, such as rougher
+    or larger ones. It takes one solve for each input that is not already solved.
+
+    Example:
+        ```python
+        sets = {"small": np.array([[1.0]]), "large": np.array([[4.0]])}
+        errors = oa.suite_error(lambda x: x, oa.FunctionOracle(jnp.square), sets)
+        print(errors.per_set())  # -> {'small': 0.0, 'large': 0.75}
+        ```
 
     Args:
-        model: Any callable on one sample.
-        oracle: The solver.
-        sets: Batches of inputs, as from `Problem.suite`. To judge several models on one set of
-            solves, pass each batch through [`label`][oracle_adv.label] first.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        sets: A batch of inputs under each name, as from `Problem.suite`. To judge several models on
+            one set of solves, pass each batch through [`label`][oracle_adv.label] first.
         **options: The keywords of [`generalisation_error`][oracle_adv.generalisation_error].
+
+    Returns:
+        The errors of every sample, with methods for the mean of each set and of all sets.
     """
     if not isinstance(sets, Mapping) or not sets:
         raise ValueError("`sets` must be a mapping from names to batches, with at least one.")
@@ -79,10 +93,11 @@ def suite_error(
 
 @dataclasses.dataclass(frozen=True)
 class CrossAttack:
-    """Every model under every attack.
+    """Every model under every attack, as [`cross_attack`][oracle_adv.cross_attack] returns it.
 
     Attributes:
-        results: The attacks, by the model's name and then the objective's.
+        results: The [`AttackResult`][oracle_adv.AttackResult] of each attack, by the model's name
+            and then the objective's.
     """
 
     results: Mapping[str, Mapping[str, AttackResult]]
@@ -108,15 +123,24 @@ def cross_attack(
 ) -> CrossAttack:
     """Attacks each model with each objective, and scores all by the true error.
 
+    A model that was trained against one kind of attack may resist only that kind. This function
+    shows whether it resists the others too. It costs one [`attack`][oracle_adv.attack] for each
+    model and each objective.
+
     Args:
         models: Callables on one sample, by name.
-        oracle: The solver.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
         xs: Clean inputs, with the batch on the leading axis.
-        constraint: How far each input may move.
-        key: One key, or one per sample.
-        objectives: What the attacks maximise, by name. The default is the paper's four: `"L1"`,
-            `"L2"`, `"L3 Stop"` and `"L3 Full"`.
+        constraint: The set of allowed inputs around each clean one.
+        key: One random key, or one for each sample.
+        objectives: What the attacks maximise, by name. The default is the paper's four: `"L1"` for
+            `ModelChange()`, `"L2"` for `FixedTarget()`, `"L3 Stop"` for
+            `Discrepancy(stop_gradient=True)` and `"L3 Full"` for `Discrepancy()`.
         **options: The keywords of [`attack`][oracle_adv.attack].
+
+    Returns:
+        Every attack's result. Its method `matrix` gives a table of the mean squared errors.
     """
     objectives = objectives or {
         "L1": ModelChange(),

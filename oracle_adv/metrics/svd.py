@@ -71,10 +71,11 @@ class _LanczosState(NamedTuple):
 
 
 class Lanczos(AbstractSingularMethod):
-    """The default method: block Golub-Kahan bidiagonalisation, with full reorthogonalisation.
+    """The default `method` of [`singular_triplets`][oracle_adv.singular_triplets]: block Lanczos.
 
-    It works on blocks of k vectors, and so finds repeated values too. It keeps every vector that
-    it has seen, so its memory grows with `max_steps`.
+    It is Golub-Kahan bidiagonalisation with full reorthogonalisation. It works on blocks of k
+    vectors, where k is the number of singular values that you ask for, and so finds repeated values
+    too. It keeps every vector that it has seen, so its memory grows with `max_steps`.
 
     Attributes:
         tolerance: A triplet (s, u, v) has converged once ||J^T u - s v|| <= tolerance s, on two
@@ -158,10 +159,12 @@ class Lanczos(AbstractSingularMethod):
 
 
 class PowerIteration(AbstractSingularMethod):
-    """The paper's method: v <- J^T J v, normalised, on k vectors at once.
+    """Power iteration, the paper's `method` for `singular_triplets`.
 
-    Where the leading values lie close together it changes slowly, and so stops while its error is
-    still well above the tolerance.
+    It repeats v <- J^T J v on k vectors at once, and keeps them orthonormal. Its tolerance limits
+    the change in one step, and not the error. Where the leading values lie close together that
+    change is small, so the result can be too low by far more than the tolerance. Use it to
+    reproduce the paper, and [`Lanczos`][oracle_adv.Lanczos] otherwise.
 
     Attributes:
         tolerance: It stops once a step changes each value by less than this share. The default is

@@ -1,4 +1,4 @@
-"""Attacks over a range of budgets."""
+"""Attacks over a range of radii."""
 
 import dataclasses
 import itertools
@@ -22,11 +22,11 @@ from .statistics import PowerLaw, power_law_fit
 
 @dataclasses.dataclass(frozen=True)
 class BudgetSweep:
-    """One attack for each radius, smallest first.
+    """The result of [`budget_sweep`][oracle_adv.budget_sweep]: one attack for each radius.
 
     Attributes:
         radii: The radii, in increasing order.
-        results: The attack at each radius.
+        results: The [`AttackResult`][oracle_adv.AttackResult] at each radius.
     """
 
     radii: tuple[float, ...]
@@ -69,20 +69,35 @@ def budget_sweep(
     key: PRNGKeyArray,
     **options: Any,
 ) -> BudgetSweep:
-    """Attacks the same inputs at several budgets, with one compilation.
+    """Attacks the same inputs at several radii, to show how the worst error grows with the radius.
 
-    With the default objective and rule, a sample keeps a smaller budget's result where that is
-    larger, so its error never falls as the budget grows.
+    It costs one [`attack`][oracle_adv.attack] for each radius, and all of them share one
+    compilation. With the default objective and rule, a sample keeps the result of a smaller radius
+    where that is worse, so its error never falls as the radius grows.
+
+    Example:
+        ```python
+        oracle = oa.FunctionOracle(lambda x: x)
+        xs = np.array([[3.0, 4.0]])
+        sweep = oa.budget_sweep(
+            lambda x: 2 * x, oracle, xs, oa.LpBall(1.0), radii=[1, 2], key=jax.random.key(0)
+        )
+        print([round(float(result.error[0]), 2) for result in sweep.results])  # -> [6.0, 7.0]
+        ```
 
     Args:
-        model: Any callable on one sample.
-        oracle: The solver.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
         xs: Clean inputs, with the batch on the leading axis.
         constraint: The shape of the set of allowed inputs. Its own radius is not used. For a
             pytree of constraints, `radii` are factors on their own radii.
         radii: The radii to attack at, in any order.
-        key: One key, or one per sample.
+        key: One random key, or one for each sample.
         **options: The keywords of [`attack`][oracle_adv.attack].
+
+    Returns:
+        The attack at each radius, smallest first, and a power law that is fitted to them.
     """
     constraint = as_constraint(constraint)
     check_positive("radii", np.asarray(radii), or_zero=True)

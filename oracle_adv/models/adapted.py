@@ -23,9 +23,11 @@ def _as_array(value: ArrayLike) -> Array:
 
 
 class Affine(eqx.Module):
-    """The map x -> (x - centre) * scale + shift, in the dtype of x.
+    """The map x -> (x - centre) * scale + shift, which converts the units of an input or an output.
 
-    Each attribute is a number, or an array that broadcasts to one sample.
+    Use it as the `pre` or the `post` of an [`Adapted`][oracle_adv.Adapted] model. Unlike a function
+    of your own, it is stored by [`save_model`][oracle_adv.save_model]. Each attribute is a number,
+    or an array that broadcasts to one sample. The result has the dtype of x.
 
     Attributes:
         scale: The factor. The default is 1.
@@ -52,11 +54,22 @@ class Affine(eqx.Module):
 class Adapted(eqx.Module):
     """The model `post(model(pre(x)))`, in which training leaves `pre` and `post` alone.
 
-    Use it for normalisers, so that the model works in physical units, and to add or drop channel
+    A model must take the oracle's inputs and give its outputs, in the same units and shapes. Use
+    this class to apply the normalisers that yours was trained with, or to add and drop channel
     axes.
 
+    Example:
+        ```python
+        def network(v):  # It expects standardised temperatures, with a channel axis.
+            return 2 * v
+
+
+        model = oa.Adapted(network, pre=lambda x: (x[None] - 300) / 10, post=lambda y: y[0])
+        print(model(jnp.array([300.0, 310.0])))  # -> [0. 2.]
+        ```
+
     Args:
-        model: Any callable on one sample.
+        model: The inner model: any callable on one sample.
         pre: A function to apply to the input. By default there is none.
         post: A function to apply to the output. By default there is none.
     """
@@ -93,14 +106,28 @@ def normalised(
 ) -> Adapted:
     """Wraps a model so that it sees inputs and makes outputs of mean 0 and variance 1.
 
-    The result takes and returns physical units, and training leaves its statistics alone.
+    Networks train best on values of about unit size. Use this on a new model, before you train it.
+    For a model that is already trained, give its own normalisers to
+    [`Adapted`][oracle_adv.Adapted].
+
+    Example:
+        ```python
+        inputs = np.array([[290.0], [310.0]])
+        outputs = np.array([[1.0], [3.0]])
+        model = oa.normalised(lambda v: v, inputs, outputs)
+        print(model(jnp.array([310.0])))  # -> [3.]
+        ```
 
     Args:
-        model: Any callable on one sample.
-        inputs: A batch of the model's inputs, in physical units.
-        outputs: A batch of its targets, in physical units.
+        model: The inner model: any callable from one array to one array.
+        inputs: A batch of the model's inputs, in physical units. It is one array.
+        outputs: A batch of its targets, in physical units. It is one array.
         per_channel: Whether each entry of a sample's first axis gets statistics of its own.
             By default all entries share them.
+
+    Returns:
+        A model that takes and returns physical units. Training leaves its means and standard
+        deviations alone.
     """
     before = _statistics(inputs, "inputs", per_channel)
     after = _statistics(outputs, "outputs", per_channel)

@@ -31,8 +31,18 @@ class DeepONet(eqx.Module):
     The output at a point is the inner product of a branch network of the whole input and a trunk
     network of the point, plus a bias. Both use tanh.
 
+    The input and the output are single arrays of the given `shape`, with no channel axis. Wrap the
+    model with [`normalised`][oracle_adv.normalised] for data that is not of unit size.
+
+    Example:
+        ```python
+        model = oa.DeepONet(shape=32, width=8, key=jax.random.key(0))
+        print(model(jnp.ones(32)).shape)  # -> (32,)
+        ```
+
     Args:
-        shape: The number of points on each axis. The model works on this grid only.
+        shape: The number of points on each axis, or one number for a line. The model works on this
+            grid only.
         width: The width of every layer, and the length of the inner product. The default is 128.
         branch_depth: The number of layers in the branch. The default is 4.
         trunk_depth: The number of layers in the trunk. The default is 3.

@@ -52,6 +52,12 @@ class FNO(eqx.Module):
     It computes in the input's dtype. Wrap it with [`normalised`][oracle_adv.normalised] for
     data that is not of unit size.
 
+    Example:
+        ```python
+        model = oa.FNO(num_dims=1, modes=4, width=8, depth=2, key=jax.random.key(0))
+        print(model(jnp.ones(32)).shape)  # -> (32,)
+        ```
+
     Args:
         num_dims: The number of grid axes: 1, 2 or 3.
         modes: How many Fourier modes to keep on each axis: one number, or one per axis. A grid

@@ -38,6 +38,13 @@ def save_model(path: str | os.PathLike, model: PyTree) -> None:
     functions is saved without its architecture, and needs `like=` to load. A `TorchModel` is saved
     as its module's state dict, which `safetensors.torch.load_file` also reads.
 
+    Example:
+        ```python
+        model = oa.Adapted(oa.Affine(scale=2.0), post=oa.Affine(shift=1.0))
+        oa.save_model("model.safetensors", model)
+        print(oa.load_model("model.safetensors")(jnp.ones(2)))  # -> [3. 3.]
+        ```
+
     Args:
         path: Where to write. By convention its name ends in `.safetensors`.
         model: A pytree of weights, such as an Equinox module; or a `TorchModel`.
@@ -66,11 +73,15 @@ def load_model(path: str | os.PathLike, *, like: PyTree = None, strict: bool = T
 
     Args:
         path: The file to read.
-        like: A model of the same structure. The result is a copy of it with the file's weights.
-            It is needed only if the model holds your own classes or functions. For a state dict
-            it is a `TorchModel` or a PyTorch module.
+        like: A model of the same structure, whose weights are replaced by the file's in a copy. For
+            a state dict it is a `TorchModel` or a PyTorch module. By default the model is built
+            from the file alone, which works unless it holds your own classes or functions.
         strict: Whether to refuse a `like` with other classes, settings or activation functions
             than the saved model had, as by default. A state dict does not record those.
+
+    Returns:
+        The model with the file's weights. If `like` is given, it has that one's type, and `like`
+        itself is unchanged.
     """
     if is_torch(like):
         return state_dicts.load_state_dict(path, TorchModel(like)).module

@@ -65,7 +65,10 @@ def scale_within_mask(oracle: AbstractOracle, scale: PyTree, target: PyTree[Arra
 
 
 class Evaluation(eqx.Module):
-    """The model and the oracle at one input.
+    """The outputs of the model and the oracle at one input.
+
+    An [`ErrorOperator`][oracle_adv.ErrorOperator] returns it, and an objective scores it. Its
+    property `residual` is the difference of the two outputs, and `error` is the 2-norm of that.
 
     Attributes:
         input: The input x.
@@ -73,7 +76,7 @@ class Evaluation(eqx.Module):
         prediction: The model's output.
         target: The oracle's output, or `None` where the objective needs none.
         scale: The `output_scale` that divides differences of outputs, or `None`.
-        status: Whether both outputs are valid.
+        status: A [`Status`][oracle_adv.Status] code, which is `OK` if both outputs are valid.
     """
 
     input: PyTree[Array]
@@ -228,15 +231,33 @@ _RESIDUAL = operator.attrgetter("residual")
 
 
 class ErrorOperator(eqx.Module):
-    """E(x) = F(model input) - target, for one sample.
+    """The difference between a model F and an oracle G, as a function of one input x.
 
-    The model runs in inference mode. Outputs take the input's dtype.
+    ```text
+    E(x) = (F(x) - G(x)) / output_scale
+    ```
+
+    Attacks, metrics and training are all built on it, and you need it only to write such a tool
+    yourself. Calling it takes one solve, and returns an [`Evaluation`][oracle_adv.Evaluation]. In a
+    task such as a [`Rollout`][oracle_adv.Rollout], both the model's input and its target come from
+    that solve. The model runs in inference mode, and the outputs take the input's dtype.
+
+    Example:
+        ```python
+        error = oa.ErrorOperator(lambda x: 2 * x, oa.FunctionOracle(lambda x: x))
+        evaluation = error(jnp.array([3.0, 4.0]))
+        print(evaluation.residual, evaluation.error)  # -> [3. 4.] 5.0
+        ```
 
     Args:
-        model: Any callable on one sample. An oracle also serves, which is how a model without a
-            VJP declares that.
-        oracle: The solver.
-        output_scale: Divides the residual, for outputs of mixed units.
+        model: The surrogate: any callable that maps one input, with no batch axis, to one output.
+            An oracle also serves, so `FunctionOracle(model, vjp=False)` declares a model that has
+            no derivatives.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        output_scale: Divides the difference, for outputs of mixed units. It is a positive number,
+            or is shaped like one output. An infinite scale leaves its entry out. By default nothing
+            is scaled.
     """
 
     model: AbstractOracle

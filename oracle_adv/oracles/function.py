@@ -18,22 +18,35 @@ from .tasks import AbstractTask, grid_of, model_reads_input
 
 
 class FunctionOracle(AbstractJaxOracle):
-    """Wraps a JAX function of one sample.
+    """Makes a solver that is written in JAX an oracle.
 
-    Every call into the library sees the function as it behaves at that moment, whatever it reads.
-    It is compiled again only if it does something else, and not for new values in the arrays that
-    it closes over.
+    Write the function for one sample. The library batches, compiles and differentiates it. For
+    NumPy code or another program, use [`ExternalOracle`][oracle_adv.ExternalOracle].
+
+    The function may read global variables and close over arrays. Each call into the library sees
+    their current values, and new values in those arrays need no new compilation.
+
+    Example:
+        ```python
+        oracle = oa.FunctionOracle(lambda x: jnp.cumsum(x**2))
+        y, pullback = oracle.vjp(jnp.array([1.0, 2.0]))
+        print(y)  # -> [1. 5.]
+        print(pullback(jnp.ones(2)))  # -> [4. 4.]
+        ```
 
     Args:
-        function: From one input to one output. NaN or infinity in the output is a failure.
-        vjp: Whether JAX can differentiate it in reverse mode. Pass `False` for a black box.
+        function: Maps one input to one output. Each is an array, or a pytree of arrays. NaN or
+            infinity in the output fails that sample.
+        vjp: Whether JAX can differentiate it in reverse mode. The default is true. With `False`,
+            attacks and metrics use finite differences, which take more solves.
         jvp: Whether JAX can differentiate it in forward mode; by default, the same as `vjp`. Pass
             `False` for a `jax.custom_vjp` or a Diffrax solve with the default adjoint, or pass a
             twin of `function` that is written for forward mode.
         has_status: If true, `function` returns `(output, status)`, where the status is a
-            [`Status`][oracle_adv.Status] code or a boolean that is true on success.
+            [`Status`][oracle_adv.Status] code or a boolean that is true on success. By default it
+            returns the output alone.
         noise: The relative noise of the output beyond rounding, such as a solver's tolerance. It
-            sets the step of finite differences when there is no VJP.
+            sets the step of finite differences when there is no VJP. The default is 0.
     """
 
     function: Callable

@@ -22,14 +22,32 @@ from .tasks import AbstractWrapper
 
 
 class AbstractJaxOracle(AbstractOracle):
-    """An oracle that JAX can differentiate. Implement `evaluate`; the protocol follows from it.
+    """The base class for a solver that is written in JAX and has parameters or methods of its own.
 
-    `jax.grad` of a call also reaches the oracle's own parameters, such as a viscosity.
+    Implement `evaluate`, and declare `has_vjp` and `has_jvp`. The solve and both its derivatives
+    then follow by automatic differentiation. `jax.grad` of a call also reaches the oracle's own
+    fields, such as a viscosity. For a plain function, [`FunctionOracle`][oracle_adv.FunctionOracle]
+    is enough.
+
+    Example:
+        ```python
+        class Decay(oa.AbstractJaxOracle):
+            rate: jax.Array
+
+            has_vjp = True
+            has_jvp = True
+
+            def evaluate(self, x, *, forward_mode):
+                return oa.Solution(x * jnp.exp(-self.rate))
+
+
+        print(jax.grad(lambda rate: Decay(rate)(jnp.ones(3)).sum())(0.0))  # -> -3.0
+        ```
 
     Attributes:
-        skips_nan: Whether `evaluate` returns at once for an input that holds NaN, as one does after
-            an earlier failure. If not, it never sees such an input, on which a solver may raise or
-            loop for ever. It gets another sample of the same batch instead.
+        skips_nan: Whether `evaluate` returns at once for an input that holds NaN, as an input does
+            after an earlier failure. The default is false. `evaluate` then gets another sample of
+            the batch in place of such an input, on which a solver might raise or loop for ever.
     """
 
     skips_nan: ClassVar[bool] = False

@@ -19,12 +19,19 @@ from .protocol import AbstractOracle, prepare
 
 
 class Labelled(PerSample):
-    """Pairs to train on. Those that failed hold NaN.
+    """A batch of pairs of a model's input and its target.
+
+    [`label`][oracle_adv.label] returns it. Pass it to
+    [`generalisation_error`][oracle_adv.generalisation_error] in place of the inputs, and nothing is
+    solved again.
 
     Attributes:
-        model_inputs: What the model reads.
-        labels: The oracle's targets.
-        status: A [`Status`][oracle_adv.Status] code for each pair.
+        model_inputs: What the model reads. These are the inputs themselves, except in a task such
+            as a [`Rollout`][oracle_adv.Rollout].
+        labels: The oracle's targets, which the model should predict. They are NaN where the solve
+            failed.
+        status: A [`Status`][oracle_adv.Status] code for each sample. The property `ok` is true
+            where it is `OK`.
     """
 
     model_inputs: PyTree[Array]
@@ -42,14 +49,29 @@ def check_pairs(pairs: Labelled) -> None:
 def label(
     oracle: AbstractOracle, xs: PyTree, *, chunk_size: int | None = None, devices: Devices = None
 ) -> Labelled:
-    """Solves every input of a batch.
+    """Solves every input of a batch, to make data for training or testing.
+
+    It takes one solve for each input. A solve that fails does not raise, so check `ok` in the
+    result.
+
+    Example:
+        ```python
+        pairs = oa.label(oa.FunctionOracle(jnp.square), np.array([[1.0, 2.0], [3.0, 4.0]]))
+        print(pairs.labels.tolist())  # -> [[1.0, 4.0], [9.0, 16.0]]
+        print(pairs.ok.all())  # -> True
+        ```
 
     Args:
-        oracle: The solver.
-        xs: The inputs, with the batch on the leading axis.
-        chunk_size: The samples that one core or device takes at once, which sets the working
-            memory. The default suits the size of a sample.
-        devices: The devices to share the samples between, such as `jax.devices()`.
+        oracle: The solver that you trust, such as a [`FunctionOracle`][oracle_adv.FunctionOracle]
+            or an [`ExternalOracle`][oracle_adv.ExternalOracle].
+        xs: The inputs: an array or a pytree of arrays, with the batch on the leading axis.
+        chunk_size: How many samples one core or device takes at once. Memory grows with it. The
+            default follows from the size of a sample.
+        devices: The devices to share the samples between, such as `jax.devices()`. By default one
+            device takes them all.
+
+    Returns:
+        The model's inputs, their targets and a status for each, in the order of `xs`.
     """
     check_type("oracle", oracle, AbstractOracle, "FunctionOracle(function)")
     xs = as_batch(xs, "xs")

@@ -29,9 +29,24 @@ class AbstractOracle(eqx.Module):
     `noise`, `advice`, `refined` and `split` have defaults that you may replace. Calling the
     oracle, `vjp`, `jvp` and `explain` are for its users, and follow from the rest.
 
+    Example:
+        ```python
+        class SquareRoot(oa.AbstractOracle):
+            has_vjp = False
+            has_jvp = False
+
+            def solve(self, x):
+                return oa.Solution(jnp.sqrt(x), status=jnp.all(x >= 0))
+
+
+        print(SquareRoot()(jnp.array([4.0, 9.0])))  # -> [2. 3.]
+        ```
+
     Attributes:
-        has_vjp: Whether `solve_vjp` exists.
-        has_jvp: Whether `solve_jvp` exists.
+        has_vjp: Whether `solve_vjp` exists. It gives the vector-Jacobian product J^T w, which an
+            adjoint solver computes. Here J is the Jacobian of G.
+        has_jvp: Whether `solve_jvp` exists. It gives the Jacobian-vector product J v, which a
+            tangent solver computes.
     """
 
     has_vjp: eqx.AbstractVar[bool]
@@ -94,7 +109,12 @@ class AbstractOracle(eqx.Module):
 
 
 class AbstractTimeOracle(AbstractOracle):
-    """An oracle that advances a state in time, so that its output can be its next input.
+    """The base class for a solver that advances a state in time, so that it can be applied again.
+
+    Give `time` and `over` beside the members of [`AbstractOracle`][oracle_adv.AbstractOracle]. A
+    [`Rollout`][oracle_adv.Rollout] uses `over` to step from one frame to the next.
+    [`Burgers`][oracle_adv.Burgers], [`NavierStokes`][oracle_adv.NavierStokes] and every
+    [`AbstractSpectralPDE`][oracle_adv.AbstractSpectralPDE] are of this kind.
 
     Attributes:
         time: How far one solve advances.

@@ -43,10 +43,33 @@ class AbstractExternalOracle(AbstractOracle):
 
 
 class AbstractTask(AbstractOracle):
-    """An oracle whose solve gives the model's input as well as its target.
+    """The base class for an oracle whose solve gives the model's input as well as its target.
+
+    Usually the model reads x and should predict G(x). In a task it reads something that the solver
+    makes from x. A [`Rollout`][oracle_adv.Rollout] is one: x is an initial state, the model reads
+    the first frames of the solution, and the target is a later frame. Attacks still change x, so
+    every pair that the model sees is one that the solver can make.
 
     Implement `split` beside the methods of [`AbstractOracle`][oracle_adv.AbstractOracle]. The other
     members have defaults that are always right, and that you can replace to save work.
+
+    Example:
+        ```python
+        class TwoSteps(oa.AbstractTask):
+            has_vjp = False
+            has_jvp = False
+
+            def solve(self, x):
+                return oa.Solution((x / 2, x / 4))
+
+            def split(self, x, value):
+                first, second = value
+                return first, second  # The model reads the first state, and predicts the second.
+
+
+        pairs = oa.label(TwoSteps(), np.array([[8.0]]))
+        print(pairs.model_inputs, pairs.labels)  # -> [[4.]] [[2.]]
+        ```
     """
 
     @abc.abstractmethod

@@ -20,13 +20,22 @@ Field = Float[Array, " *shape"]
 
 
 class Resampled(AbstractWrapper):
-    """Solves on a built-in oracle's grid, for inputs and outputs that lie on another.
+    """Runs a solver on its own grid, for inputs and outputs that lie on another.
 
-    A coarse oracle made this way can lend its gradient to a fine one.
+    Each input is moved to the solver's grid with [`resample`][oracle_adv.resample], and the output
+    is moved back. A finer solver gives accurate targets for a model on a coarse grid. A coarser one
+    is cheap, and can lend its gradient to a fine one through
+    [`BorrowedGradient`][oracle_adv.BorrowedGradient].
+
+    Example:
+        ```python
+        oracle = oa.Resampled(oa.Darcy(num_points=17), num_points=9)
+        print(oracle(jnp.ones((9, 9))).shape)  # -> (9, 9)
+        ```
 
     Args:
         oracle: A built-in solver or a spectral equation, alone or inside a `Rollout` or a wrapper.
-        num_points: The points on each axis of the inputs and outputs.
+        num_points: The number of points on each axis of the inputs and the outputs.
     """
 
     oracle: AbstractOracle
@@ -98,12 +107,25 @@ def _prepare_resampled(wrapper: Resampled, xs: PyTree[Array]) -> AbstractOracle:
 class BorrowedGradient(AbstractWrapper):
     """Takes values from one oracle, and derivatives from a cheaper one.
 
-    Errors and labels stay those of `oracle`. Only the direction of the search is approximate.
+    Use it when the solver that you trust has no adjoint, or a slow one, and you have a
+    differentiable approximation of it. Errors and labels stay those of `oracle`, and only the
+    direction of an attack's search is approximate. Local metrics such as
+    [`jacobian_error`][oracle_adv.jacobian_error] use the lender's Jacobian, and say so in their
+    field `gradient`.
+
+    Example:
+        ```python
+        trusted = oa.ExternalOracle(lambda x: x**2 + 0.125 * x**3)
+        oracle = oa.BorrowedGradient(trusted, lender=oa.FunctionOracle(jnp.square))
+        y, pullback = oracle.vjp(jnp.array([2.0]))
+        print(y, pullback(jnp.ones(1)))  # -> [5.] [4.]
+        ```
 
     Args:
         oracle: The trusted solver. It needs no derivatives.
-        lender: One with the same input and output shapes and a VJP, such as a `Resampled` one.
-            A spectral equation in it may have a grid that does not resolve the solution.
+        lender: An oracle with a VJP and the same shapes of input and output, such as a
+            [`Resampled`][oracle_adv.Resampled] solver on a coarse grid. A spectral equation in it
+            may have a grid that does not resolve the solution.
     """
 
     oracle: AbstractOracle

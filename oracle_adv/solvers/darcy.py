@@ -62,6 +62,8 @@ class Darcy(AbstractJaxOracle, AbstractGridOracle):
 
     Example:
         ```python
+        import lineax
+
         oracle = oa.Darcy(num_points=33)
         a = jnp.full((33, 33), 3.0).at[8:20, 8:20].set(12.0)
         u = oracle(a)

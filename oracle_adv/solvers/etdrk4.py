@@ -153,6 +153,8 @@ class ETDRK4(diffrax.AbstractSolver):
 
     Example:
         ```python
+        import diffrax
+
         solver = oa.ETDRK4(linear=jnp.array([-1000.0, -1.0]))
         term = diffrax.ODETerm(lambda t, y, args: jnp.cos(y))
         solution = diffrax.diffeqsolve(term, solver, t0=0.0, t1=1.0, dt0=0.1, y0=jnp.ones(2))

@@ -26,12 +26,22 @@ class FourierGrid(eqx.Module):
     The others hold 0, ..., `cutoff` and then -`cutoff`, ..., -1. Leading axes, such as species,
     pass through. Each coefficient is an amplitude, so mode 0 is the mean of the field.
 
+    Example:
+        ```python
+        grid = oa.FourierGrid(num_dims=1, num_points=16, length=jnp.array(2 * jnp.pi))
+        x = 2 * jnp.pi * jnp.arange(16) / 16
+        slope = grid.to_physical(grid.derivative() * grid.to_spectral(jnp.sin(x)))
+        print(jnp.allclose(slope, jnp.cos(x), atol=1e-5))  # -> True
+        ```
+
     Attributes:
         num_dims: The number of axes.
         num_points: The number of points on each axis. The end point is left out.
-        length: The period of each axis.
-        cutoff: The highest mode that is kept, 2 (`num_points` // 2) // 3 - 1.
+        length: The period of each axis, as a JAX scalar. Its dtype is that of the wavenumbers.
+        cutoff: The highest mode that is kept. The default is that of the 2/3 rule, 2 (`num_points`
+            // 2) // 3 - 1.
         complete: Whether `k` covers every mode of a complex FFT instead. No transform then applies.
+            The default is false.
         k: For each axis, the angular wavenumbers 2 pi m / `length`, shaped to broadcast against a
             spectrum.
     """
@@ -52,7 +62,6 @@ class FourierGrid(eqx.Module):
         cutoff: int | None = None,
         complete: bool = False,
     ):
-        """A given `cutoff` replaces that of the 2/3 rule."""
         self.num_dims = num_dims
         self.num_points = num_points
         self.length = length

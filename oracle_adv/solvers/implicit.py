@@ -33,7 +33,7 @@ class ImplicitOracle(AbstractJaxOracle):
     Example:
         ```python
         cube_root = oa.ImplicitOracle(lambda u, x: u**3 - x, guess=jnp.ones(2))
-        u = cube_root(jnp.array([8.0, 27.0]))  # [2, 3]
+        print(np.asarray(cube_root(jnp.array([8.0, 27.0]))).round(3))  # -> [2. 3.]
         ```
 
     Attributes:

@@ -26,7 +26,7 @@ def assert_power(coefficients, expected):
     ("spectrum", "power"),
     [
         (oa.GaussianSpectrum(0.03), lambda m: np.exp(-((0.03 * 2 * np.pi * m) ** 2))),
-        (oa.MaternSpectrum(0.2, 1.5), lambda m: ((0.2**-2 + m**2) / 0.2**-2) ** -2.0),
+        (oa.MaternSpectrum(0.2, 1.5, 1), lambda m: ((0.2**-2 + m**2) / 0.2**-2) ** -2.0),
         (oa.PowerLawSpectrum(2.5, 4), lambda m: (1 + (m / 4) ** 2) ** -2.5),
         (
             oa.LaplacianSpectrum(2.5, 7),
@@ -40,6 +40,12 @@ def test_periodic_spectra(shape, spectrum, power, dtype):
     coefficients = scipy.fft.fftn(np.float64(fields), axes=range(1, fields.ndim), norm="forward")
     assert fields.dtype == dtype
     assert_power(coefficients, power(np.linalg.norm(modes, axis=0)))
+
+
+@pytest.mark.parametrize(("shape", "exponent"), [((4,), -2.0), ((4, 4), -2.5), ((4, 4, 4), -3.0)])
+def test_a_matern_field_has_its_smoothness_in_any_dimension(shape, exponent):
+    amplitudes = oa.MaternSpectrum(length=0.5, smoothness=1.5)(np.full(shape, 2.0))
+    assert np.allclose(amplitudes**2, 2.0**exponent)
 
 
 def test_the_cosine_spectrum_of_equation_85():
