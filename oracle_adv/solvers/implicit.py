@@ -1,18 +1,17 @@
 """A steady problem, given by its residual."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-import optimistix as optx
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.arguments import check_count, check_positive
-from ..core.norms import nonzero, norm
+from ..core.norms import norm
 from ..core.status import Solution, Status, require
 from ..execution.snapshots import snapshot
 from ..oracles.function import prepare_own_class
@@ -21,6 +20,16 @@ from ..oracles.protocol import AbstractOracle, prepare
 from .linear_solves import LinearMap, approximate_inverse, solve_linear
 
 Vector = Float[Array, " size"]
+
+
+class _Newton(NamedTuple):
+    """The state of Newton's method. The size of an update is that of its largest entry."""
+
+    u: Vector
+    update: Float[Array, ""]
+    first_update: Float[Array, ""]
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
 
 
 class ImplicitOracle(AbstractJaxOracle):
@@ -84,32 +93,42 @@ class ImplicitOracle(AbstractJaxOracle):
     def _find_root(self, residual: Callable[[Vector], Vector], guess: Vector) -> Vector:
         """The root that Newton's method finds from the guess, or NaN.
 
-        The method is written as a fixed-point iteration, so that it stops on the size of its
-        update alone. A root finder would also want a small residual. But the residual has no
-        natural scale, and on a fine grid rounding keeps it large.
+        It stops on the size of its update, relative to the current u. A library's root finder
+        would also want a small residual, or an absolute tolerance. But the residual has no natural
+        scale, and neither the guess nor the first step need be anywhere near the size of the root.
         """
-        tolerance = self.tolerance or (1e-4 if jnp.finfo(guess.dtype).bits <= 32 else 1e-9)
+        limits = jnp.finfo(guess.dtype)
+        tolerance = self.tolerance or (1e-4 if limits.bits <= 32 else 1e-9)
 
-        def newton_step(u: Vector) -> Vector:
-            value, jacobian = jax.linearize(residual, u)
+        def unfinished(state: _Newton) -> Bool[Array, ""]:
+            return ~state.converged & (state.steps < self.max_steps) & trees.all_finite(state.u)
+
+        def newton_step(old: _Newton) -> _Newton:
+            value, jacobian = jax.linearize(residual, old.u)
             inverse = approximate_inverse(jacobian, like=value, solver=self.linear_solver)
-            return u - inverse(value)
+            u = old.u - inverse(value)
+            update = norm(u - old.u, jnp.inf)
+            first_update = jnp.where(old.steps == 0, update, old.first_update)
+            # No update is small beside a root of zero. There, they stop shrinking at the rounding.
+            is_rounding = (update >= old.update) & (update <= 10 * limits.eps * first_update)
+            return _Newton(
+                u=u,
+                update=update,
+                first_update=first_update,
+                converged=(update <= tolerance * norm(u, jnp.inf)) | is_rounding,
+                steps=old.steps + 1,
+            )
 
-        # The guess may be zero, so the first step sets the scale of u.
-        first = newton_step(guess)
-        scale = nonzero(norm(first, jnp.inf))
-
-        def scaled_step(scaled_u: Vector, args: None) -> Vector:
-            return newton_step(scale * scaled_u) / scale
-
-        found = optx.fixed_point(
-            scaled_step,
-            optx.FixedPointIteration(rtol=tolerance, atol=tolerance, norm=_max_norm),
-            y0=first / scale,
-            max_steps=self.max_steps,
-            throw=False,
+        no_update = jnp.full((), jnp.inf, guess.dtype)
+        start = _Newton(
+            u=guess,
+            update=no_update,
+            first_update=no_update,
+            converged=jnp.array(False),
+            steps=jnp.int32(0),
         )
-        return trees.nan_unless(found.result == optx.RESULTS.successful, scale * found.value)
+        last = jax.lax.while_loop(unfinished, newton_step, start)
+        return trees.nan_unless(last.converged, last.u)
 
     def advice(self, x: PyTree[Array], status: Status) -> str:
         if status != Status.NOT_CONVERGED:
@@ -130,8 +149,3 @@ def _prepare_implicit(oracle: ImplicitOracle, xs: PyTree[Array]) -> AbstractOrac
 def _first_guess(guess: PyTree[Array] | Callable, x: PyTree[Array]) -> PyTree[Array]:
     value = guess(x) if callable(guess) else guess
     return jax.lax.stop_gradient(trees.cast(value, trees.dtype_of(x)))
-
-
-def _max_norm(v: Vector) -> Float[Array, ""]:
-    """The largest entry, in JAX's default dtype, as Optimistix needs whatever the problem's."""
-    return norm(v, jnp.inf).astype(float)

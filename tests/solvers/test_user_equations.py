@@ -188,6 +188,19 @@ def test_an_implicit_oracle_with_pytrees_a_guess_function_and_a_solver(x64):
     assert gap(jax.grad(lambda x: oracle(x)["b"])(x), [1 / 4, 1 / 6]) < 1e-12
 
 
+def test_an_implicit_oracle_finds_the_root_after_a_first_step_that_overshoots():
+    cube_root = oa.ImplicitOracle(lambda u, x: u**3 - x, guess=np.ones(1, np.float32))
+    xs = np.float32([[1e-9], [8], [1e6], [1e8]])
+    assert np.allclose(oa.label(cube_root, xs).labels, np.cbrt(xs), rtol=1e-5, atol=0)
+
+
+@pytest.mark.slow
+def test_an_implicit_oracle_finds_a_root_of_zero():
+    oracle = oa.ImplicitOracle(lambda u, x: jnp.exp(u + x) - jnp.exp(x), guess=np.ones(8))
+    pairs = oa.label(oracle, np.linspace(-2, 2, 64, dtype=np.float32).reshape(8, 8))
+    assert pairs.ok.all() and np.abs(pairs.labels).max() < 1e-6
+
+
 def test_an_implicit_oracle_without_a_root_flags_only_that_sample():
     oracle, xs = oa.ImplicitOracle(lambda u, x: u**2 - x, 0.7), np.float32([4, -4])
     assert oa.label(oracle, xs).status.tolist() == [oa.Status.OK, oa.Status.NOT_CONVERGED]
