@@ -3,18 +3,20 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.batches import as_batch
 from ..core.measures import relative_error
+from ..core.norms import nonzero
 from ..core.rounding_log import check_errors, check_results
 from ..core.status import PerSample, Solution
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
 from ..execution.snapshots import values_only
 from ..execution.tracing import trace_scope
-from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator
+from ..oracles.error_operator import ErrorOperator, Evaluation, prepare_operator, scale_within_mask
 from ..oracles.labels import Labelled, check_pairs
 from ..oracles.protocol import AbstractOracle
 from ..oracles.tasks import NoSolve
@@ -88,8 +90,11 @@ def generalisation_error(
     error = ErrorOperator(model, oracle, output_scale)
     if isinstance(xs, Labelled):
         check_pairs(xs)
+        # The oracle is not called, but the entries that its mask leaves out still do not count.
+        scale = scale_within_mask(oracle, error.output_scale, trees.like_sample(xs.labels))
+        error = trees.replace(error, oracle=NoSolve(), output_scale=scale)
         with values_only((error, xs)):
-            error = prepare_operator(error.using(NoSolve()), xs.model_inputs)
+            error = prepare_operator(error, xs.model_inputs)
         targets = Solution(xs.labels, xs.status)
         result = map_samples(
             _at_pair, error, xs.model_inputs, targets, chunk_size=chunk_size, devices=devices
@@ -117,8 +122,7 @@ def error_of(evaluation: Evaluation) -> GeneralisationError:
     """The sizes of one sample's error."""
     error = evaluation.error
     target_norm = evaluation.target_norm
-    entries = sum(leaf.size for leaf in jax.tree.leaves(evaluation.target))
-    rmse = error / entries**0.5
+    rmse = error / _count_entries(evaluation) ** 0.5
     return GeneralisationError(
         norm=error,
         mse=rmse**2,
@@ -128,3 +132,11 @@ def error_of(evaluation: Evaluation) -> GeneralisationError:
         target_norm=target_norm,
         status=evaluation.status,
     )
+
+
+def _count_entries(evaluation: Evaluation) -> Float[Array, ""] | int:
+    """How many entries of an output count. A mask leaves one out by giving it an infinite scale."""
+    if evaluation.scale is None:
+        return sum(leaf.size for leaf in jax.tree.leaves(evaluation.target))
+    scale = trees.flatten(trees.broadcast_like(evaluation.scale, evaluation.target, "output_scale"))
+    return nonzero(jnp.isfinite(scale).sum(dtype=scale.dtype))

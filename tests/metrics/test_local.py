@@ -270,3 +270,12 @@ def test_bad_arguments_are_named():
         oa.spectral_norm(model, oracle, xs, key=KEY, of="oracle")
     with pytest.raises(TypeError, match="`model`"):
         oa.spectral_norm(None, oracle, xs, key=KEY)
+
+
+@pytest.mark.parametrize("is_solved", [False, True])
+def test_masked_entries_count_in_no_error(is_solved):
+    oracle = oa.ExternalOracle(lambda x: [x[0], np.nan], output_mask=[True, False])
+    xs = np.float32([[2, 5]])
+    data = oa.label(oracle, xs) if is_solved else xs
+    errors = oa.generalisation_error(lambda x: 2.5 * x, oracle, data)
+    assert np.allclose([errors.norm, errors.mse, errors.relative], [[3], [9], [1.5]])
