@@ -2,8 +2,10 @@
 
 import enum
 import functools
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
@@ -125,3 +127,21 @@ class Solution(PerSample):
         finite = require(trees.all_finite(self.value), nonfinite)
         status = first_failure(*earlier, self.status, finite)
         return Solution(trees.nan_unless(status == 0, self.value), status)
+
+
+def failed_unless[T](valid: Bool[ArrayLike, " batch"], results: T) -> T:
+    """A batch of results, in which every status of a row that is not valid is `INVALID_INPUT`."""
+
+    def has_status(node: Any) -> bool:
+        return isinstance(node, PerSample) and "status" in vars(node)
+
+    def mark(node: Any) -> Any:
+        if not has_status(node):
+            return node
+        fields = failed_unless(valid, vars(node))  # It may hold further results.
+        numpy = np if isinstance(node.status, np.ndarray) else jnp
+        rows = numpy.reshape(valid, (-1, *[1] * (node.status.ndim - 1)))
+        fields["status"] = numpy.where(rows, node.status, np.int32(Status.INVALID_INPUT))
+        return trees.replace(node, **fields)
+
+    return jax.tree.map(mark, results, is_leaf=has_status)

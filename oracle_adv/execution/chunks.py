@@ -17,6 +17,7 @@ from ..core import trees
 from ..core.arguments import check_count
 from ..core.batches import batch_size, sample_size
 from ..core.errors import ArgumentError
+from ..core.status import failed_unless
 from .cores import count_side_by_side, is_debugging, run_each
 from .devices import (
     Devices,
@@ -108,8 +109,8 @@ def map_samples[T](
         devices: To share the samples between.
         fixed_size: Whether every call will have a batch of this size. A chunk is then no larger
             than it needs to be.
-        real: False for rows that are the caller's own padding. Host code skips them, and their
-            results mean nothing.
+        real: False for rows that are the caller's own padding. Host code skips them. Their
+            results mean nothing, and every status among those is `INVALID_INPUT`.
         on_host: Whether to leave the results as NumPy arrays, which spares a copy of them.
         staged: Whether to share the compiled solver with other programs, as `stages.py` describes.
             Without that, the first call takes longer and later ones are a little quicker.
@@ -135,13 +136,16 @@ def map_samples[T](
 
     with explaining_scalar_samples(xs):
         if is_traced:
-            return _map_traced(fn, shared, batch, rows_of(chunk), mesh)
+            results = _map_traced(fn, shared, batch, rows_of(chunk), mesh)
+            return results if real is None else failed_unless(real, results)
         while True:
             try:
                 results = _map_from_host(fn, shared, batch, rows_of(chunk), mesh, staged=staged)
                 break
             except TooLargeError as error:
                 chunk = error.smaller(chunk)
+    if real is not None:
+        results = failed_unless(real, results)
     return results if on_host else jax.device_put(results)
 
 
@@ -168,7 +172,7 @@ def _run_chunk[T](fn: Callable[..., T], shared: Any, chunk: _Rows, mesh: Mesh | 
         result = fn(only_if(sample.real, shared), sample.xs, *sample.rest)
         if not host_switches(shared):
             return result
-        # Host code has skipped the padding, which would otherwise look like a failure.
+        # Host code has skipped the padding, whose NaN would set off `jax.debug_nans`.
         return trees.where(sample.real, result, jax.tree.map(jnp.zeros_like, result))
 
     def run_rows(shared: Any, rows: _Rows) -> T:

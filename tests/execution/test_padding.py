@@ -7,6 +7,8 @@ import pytest
 from helpers import Linear, gap
 
 import oracle_adv as oa
+from oracle_adv.execution.chunks import map_samples
+from oracle_adv.oracles.labels import label_one
 
 KEY = jax.random.key(0)
 XS = np.float32(np.random.default_rng(0).uniform(1, 2, size=(11, 8)))
@@ -66,6 +68,19 @@ def test_a_host_solver_sees_only_the_solves_that_are_counted(make):
     seen.clear()
     result = oa.attack(MODEL, oracle, XS, BALL, key=KEY, steps=2, chunk_size=4)
     assert len(seen) == result.num_solves.sum() and np.isfinite(seen).all()
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    "oracle", [oa.FunctionOracle(jnp.sin), oa.ExternalOracle(np.sin, output=8)]
+)
+def test_a_callers_padding_never_has_the_status_ok(oracle, traced):
+    def solve(xs, real):
+        return map_samples(label_one, oracle, xs, chunk_size=2, real=real)
+
+    pairs = (jax.jit(solve) if traced else solve)(XS[:3], np.array([True, False, True]))
+    assert pairs.status.tolist() == [oa.Status.OK, oa.Status.INVALID_INPUT, oa.Status.OK]
+    assert gap(pairs.labels[::2], np.sin(XS[:3:2])) < 1e-6
 
 
 def test_samples_that_have_converged_are_not_solved_again():
