@@ -4,13 +4,13 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..core import integers, trees
-from ..core.batches import as_rows, finite_rows
+from ..core.batches import as_row, as_rows, finite_rows
 from ..core.status import Solution, Status
 from ..execution.loops import map_in_turn
 from ..oracles.calls import checked_jvp, checked_vjp
 from ..oracles.protocol import AbstractOracle
 from .directions import margins_for
-from .rows import InputRows, OutputRows, RowOracle, as_row, from_rows, repeat
+from .rows import InputRows, OutputRows, RowOracle, from_rows, repeat
 from .surroundings import Surroundings
 
 

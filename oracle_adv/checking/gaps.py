@@ -63,8 +63,8 @@ def largest_gaps(
             size = max(_rms(ours).mean(), divisor)
             divisor /= max(chance_narrowing(count * part.size), divisor / size)
         rounding = max(_resolution(part.of(stored)), _resolution(part.of(solved)))
-        allowance = np.maximum(_ROUNDINGS * rounding, noise * _rms(ours))
-        values = np.maximum(_rms(theirs - ours) - allowance, 0) / divisor
+        explained = np.maximum(_ROUNDINGS * rounding, noise * _rms(ours))
+        values = np.maximum(_rms(theirs - ours) - explained, 0) / divisor
         candidates.append(Gaps(values, part, "spread" if kind is Against.SPREAD else "size"))
     return max(candidates, key=lambda gaps: gaps.values.mean())
 

@@ -14,10 +14,10 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ..core import trees
 from ..core.batches import as_rows
 from ..core.status import Solution
+from ..core.taylor import Slopes
 from .directions import draw_directions, generator
 from .flat_oracle import FlatOracle
 from .rows import InputRows, OutputRows
-from .taylor import Slopes
 
 Derivative = Literal["VJP", "JVP"]
 

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .rows import InputRows, OutputRows, RowOracle, as_row, from_rows, quantities
+from ..core.batches import as_row
+from .rows import InputRows, OutputRows, RowOracle, from_rows, quantities
 from .surroundings import Segment
 
 _POINTS = 9
@@ -52,7 +53,8 @@ def measure_noise(function: RowOracle, segment: Segment) -> Noise:
         else:
             if level is None:
                 has_plateau = not np.diff(outputs, axis=0).any(axis=1).all()
-            wider, (level, noisiest) = level, _noisiest(outputs, function)
+            wider = level  # That of the previous table.
+            level, noisiest = _noisiest(outputs, function)
             if level <= _ROUNDING * function.eps:
                 return Noise(0.0, has_plateau)
             if wider is not None and wider <= _AGREEMENT * level:

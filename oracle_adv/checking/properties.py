@@ -7,13 +7,14 @@ import numpy as np
 
 from ..core import trees
 from ..core.status import Status
+from ..core.taylor import Remainder
 from ..oracles import tasks
 from ..oracles.derivatives import why_no_jvp, why_no_vjp
 from ..oracles.paid import solving_again
+from .causes import likely_cause, relative_gap
 from .directions import LONGEST_STEP
 from .measurements import TINY, Derivative, Measurements
 from .rows import InputRows
-from .taylor import Remainder, likely_cause, relative_gap
 
 
 class Verdict(NamedTuple):

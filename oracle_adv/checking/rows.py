@@ -80,11 +80,6 @@ def repeat(sample: PyTree, count: int) -> PyTree[np.ndarray]:
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *leaf.shape)), sample)
 
 
-def as_row(sample: PyTree) -> Float[np.ndarray, " size"]:
-    """All the entries of one sample."""
-    return as_rows(repeat(sample, 1))[0]
-
-
 def from_rows(rows: Float[np.ndarray, "count size"], like: PyTree) -> PyTree[np.ndarray]:
     """The inverse of `as_rows`: a batch whose samples have the shapes and dtypes of `like`."""
     leaves, structure = jax.tree.flatten(like)

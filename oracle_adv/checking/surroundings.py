@@ -10,9 +10,9 @@ from ..constraints import probing
 from ..constraints.projections import Bounds
 from ..constraints.protocol import AbstractConstraint, Region, Scalar, without_radius
 from ..core import integers, trees
+from ..core.batches import as_row
 from ..core.norms import nonzero
 from ..execution.tracing import call_compiled
-from .rows import as_row
 
 Row = Float[np.ndarray, " inputs"]
 

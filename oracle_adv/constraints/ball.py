@@ -6,7 +6,6 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core import trees
@@ -202,12 +201,12 @@ def _totals(weights: Vector, x: PyTree[Array]) -> Vector | Scalar:
     """For each entry, the sum of the weights of all the entries with which it shares a mean.
 
     The largest arrays of x share one, as the channels of a field do. If a small array joined them,
-    it could take the budget of all their entries.
+    it could move as much as all their entries together.
     """
     sizes = [leaf.size for leaf in jax.tree.leaves(x)]
     if len(set(sizes)) == 1:
         return weights.sum()
-    sums = [piece.sum() for piece in jnp.split(weights, np.cumsum(sizes)[:-1])]
+    sums = [piece.sum() for piece in trees.split_by_leaf(weights, x)]
     pairs = list(zip(sums, sizes, strict=True))
     shared = sum(total for total, size in pairs if size == max(sizes))
     return jnp.concatenate(

@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.fft import dctn, idctn
 from jaxtyping import Array, Bool, Float
 
 from ..core import trees
 from ..core.matrices import product, svd
 from ..core.norms import nonzero, norm
-from ..fields.sampler import filter_field, mode_lengths
+from ..fields.sampler import cosine_transform, filter_field, mode_lengths
 
 Field = Float[Array, " *grid"]
 Projector = Float[Array, "modes modes"]
@@ -30,7 +29,7 @@ def low_pass(field: Field, modes: Float[Array, ""], periodic: bool) -> Field:
     kept = is_low(field.shape, trees.cast(modes, field.dtype), periodic)
     if periodic:
         return filter_field(field, kept)
-    return _cosines(jnp.where(kept, _cosines(field), 0), inverse=True)
+    return cosine_transform(jnp.where(kept, cosine_transform(field), 0), inverse=True)
 
 
 def without(field: Field, direction: Field, negligible: Float[Array, ""]) -> Field:
@@ -55,13 +54,13 @@ class LowModes:
 
     def analyse(self, field: Field) -> Float[Array, " modes"]:
         """The coefficients of a field."""
-        return (_hartley(field) if self.periodic else _cosines(field)).ravel()[self.places]
+        return (_hartley(field) if self.periodic else cosine_transform(field)).ravel()[self.places]
 
     def synthesise(self, coefficients: Float[Array, " modes"]) -> Field:
         """The field that has these coefficients."""
         flat = jnp.zeros(self.grid, coefficients.dtype).ravel().at[self.places].set(coefficients)
         spectrum = flat.reshape(self.grid)
-        return _hartley(spectrum) if self.periodic else _cosines(spectrum, inverse=True)
+        return _hartley(spectrum) if self.periodic else cosine_transform(spectrum, inverse=True)
 
     def projector(self, unit: Field) -> Projector:
         """Projects coefficients onto those of the fields that vanish wherever `unit` does."""
@@ -79,9 +78,3 @@ def _hartley(field: Field) -> Field:
     """The real counterpart of the Fourier transform. It is orthogonal, and its own inverse."""
     spectrum = jnp.fft.fftn(field.astype(np.promote_types(field.dtype, np.complex64)))
     return (spectrum.real - spectrum.imag) / field.size**0.5
-
-
-def _cosines(field: Field, inverse: bool = False) -> Field:
-    # JAX's cosine transform mixes dtypes and ranks, which strict promotion would refuse.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return (idctn if inverse else dctn)(field, norm="ortho").astype(field.dtype)

@@ -49,7 +49,7 @@ class _Block(NamedTuple):
 
     def entries(self, vector: Array, x: PyTree[Array]) -> Array:
         """This block's entries of a vector that has one for each entry of the whole input x."""
-        pieces = _split(vector, x)
+        pieces = trees.split_by_leaf(vector, x)
         entries = jnp.concatenate([pieces[index] for index in self.factor.leaves])
         return entries.astype(self.reach.dtype)
 
@@ -212,15 +212,10 @@ class AbstractProduct(AbstractConstraint):
         dtype = trees.dtype_of(x)
         pieces = [jnp.full(leaf.size, fill, dtype) for leaf in jax.tree.leaves(x)]
         for block in self._blocks(x):
-            own_pieces = _split(of_block(block).astype(dtype), block.factor.x)
+            own_pieces = trees.split_by_leaf(of_block(block).astype(dtype), block.factor.x)
             for index, piece in zip(block.factor.leaves, own_pieces, strict=True):
                 pieces[index] = piece
         return jnp.concatenate(pieces)
-
-
-def _split(vector: Array, x: PyTree[Array]) -> list[Array]:
-    """A flat vector in pieces, one for each array of x."""
-    return jnp.split(vector, np.cumsum([leaf.size for leaf in jax.tree.leaves(x)])[:-1])
 
 
 class PerInput(AbstractProduct):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..core.norms import nonzero, norm, normalise
+from ..core.norms import dual_exponent, nonzero, norm, normalise
 
 Vector = Float[Array, " size"]
 
@@ -80,8 +80,7 @@ def _project_magnitudes(magnitudes: Vector, caps: Vector, p: float) -> Vector:
     def is_outside(log_multiplier: Float[Array, ""]) -> Bool[Array, ""]:
         return norm(shrink(log_multiplier), p) > 1
 
-    dual_exponent = math.inf if p == 1 else p / (p - 1)
-    large_enough = jnp.log(2 * nonzero(norm(magnitudes, dual_exponent)))
+    large_enough = jnp.log(2 * nonzero(norm(magnitudes, dual_exponent(p))))
     return shrink(_bisect(is_outside, lower=large_enough - 60, upper=large_enough))
 
 

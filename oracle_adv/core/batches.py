@@ -96,6 +96,11 @@ def as_rows(batch: PyTree) -> Float[np.ndarray, "batch size"]:
     return np.hstack([np.reshape(leaf, (len(leaf), -1)) for leaf in leaves], dtype=float)
 
 
+def as_row(sample: PyTree) -> Float[np.ndarray, " size"]:
+    """All the entries of one concrete sample, as a float64 vector."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(sample)], dtype=float)
+
+
 def refuse_samples(bad: Bool[ArrayLike, " batch"], cause: str) -> None:
     """Raises if any sample is bad, naming the first."""
     (indices,) = np.nonzero(np.asarray(bad))

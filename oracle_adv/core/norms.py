@@ -42,6 +42,13 @@ def _rescaled_norm_jvp(p: float, primals: tuple[Array], tangents: tuple[Array]):
     return value, jnp.sum((size / nonzero(value)) ** (p - 1) * tangent)
 
 
+def dual_exponent(p: float) -> float:
+    """The q with 1 / p + 1 / q = 1, whose norm is the dual of the p-norm."""
+    if p == 1:
+        return math.inf
+    return 1 if p == math.inf else p / (p - 1)
+
+
 def normalise(v: Float[Array, " size"], p: float = 2) -> Float[Array, " size"]:
     """The vector scaled to unit p-norm. Zero stays zero."""
     return v / nonzero(norm(v, p))

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from . import trees
-from .batches import as_rows
+from .batches import as_row, as_rows
 from .errors import Argument, ArgumentError
 from .norms import nonzero, norm
 from .outputs import Part, positions_by_size, split_into_parts
@@ -193,7 +193,7 @@ def fit_measure(
         divisors.append(divisor)
     _mend_zero_divisors(parts, kinds, divisors)
 
-    flat_weights = _flat(weights)
+    flat_weights = as_row(weights)
     groups = []
     for numbers, positions in positions_by_size(parts, like):
         shares = flat_weights[positions] / flat_weights[positions].sum(axis=1, keepdims=True)
@@ -208,14 +208,10 @@ def fit_measure(
             choice if callable(choice) and not is_one_function else None for choice in choices
         ),
         whole_function=measure if is_one_function else None,
-        scale=None if output_scale is None else _flat(output_scale),
+        scale=None if output_scale is None else as_row(output_scale),
         counted=None if flat_weights.all() else jax.tree.map(lambda leaf: leaf > 0, weights),
         _groups=tuple(groups),
     )
-
-
-def _flat(sample: PyTree[np.ndarray]) -> Float[np.ndarray, " size"]:
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(sample)], dtype=float)
 
 
 def _judge_against(

@@ -46,6 +46,12 @@ def like_batch(sample: PyTree) -> PyTree[jax.ShapeDtypeStruct]:
     return jax.tree.map(lambda leaf: like(leaf).update(shape=(1, *leaf.shape)), sample)
 
 
+def instances[T](tree: PyTree, kind: type[T]) -> list[T]:
+    """The nodes of a tree that are of this class. It does not look inside those."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
 def zeros_like[T](tree: T) -> T:
     """Zeros in the shapes and dtypes of a tree's leaves."""
     return jax.tree.map(jnp.zeros_like, tree)
@@ -169,11 +175,15 @@ def flatten(tree: PyTree[Array]) -> Float[Array, " size"]:
     return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(cast(tree, dtype_of(tree)))])
 
 
+def split_by_leaf(vector: Array, like: PyTree) -> list[Array]:
+    """A flat vector in pieces, one for each leaf of `like`."""
+    return jnp.split(vector, np.cumsum([leaf.size for leaf in jax.tree.leaves(like)])[:-1])
+
+
 def unflatten[T](vector: Float[Array, " size"], like: T) -> T:
     """The inverse of `flatten`, except that integer leaves stay floating-point."""
     leaves, structure = jax.tree.flatten(integers.floats_like(like))
-    parts = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
-    pairs = zip(parts, leaves, strict=True)
+    pairs = zip(split_by_leaf(vector, leaves), leaves, strict=True)
     return structure.unflatten([p.reshape(leaf.shape).astype(leaf.dtype) for p, leaf in pairs])
 
 

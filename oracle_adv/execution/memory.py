@@ -28,9 +28,9 @@ class TooLargeError(Exception):
 def require_room(needed: int, device: Any) -> None:
     """Raises `TooLargeError` if a program that needs so many bytes is too large for the device."""
     limit = (device.memory_stats() or {}).get("bytes_limit")
-    budget = _CPU_BYTES if limit is None else _ACCELERATOR_SHARE * limit
-    if needed > budget:
-        raise TooLargeError(needed / budget)
+    allowed = _CPU_BYTES if limit is None else _ACCELERATOR_SHARE * limit
+    if needed > allowed:
+        raise TooLargeError(needed / allowed)
 
 
 def least_bytes(jaxpr: Jaxpr) -> int:

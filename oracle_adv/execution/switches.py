@@ -46,7 +46,7 @@ def only_if[T](wanted: Bool[ArrayLike, ""], tree: T) -> T:
 
 def host_switches(tree: PyTree) -> list[HostSwitch]:
     """All the switches in a tree. There are none if it runs wholly in JAX."""
-    return list(filter(_is_switch, jax.tree.leaves(tree, is_leaf=_is_switch)))
+    return trees.instances(tree, HostSwitch)
 
 
 def has_direct_host(tree: PyTree) -> bool:

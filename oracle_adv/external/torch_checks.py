@@ -13,17 +13,18 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core import integers, trees
+from ..core.batches import as_row
 from ..core.errors import Argument, ArgumentError
+from ..core.taylor import Remainder
 from .torch_autograd import Autograd, Batch
 
 _ROUNDING = 32  # Outputs may differ by so many units in the last place,
 _NEGLIGIBLE = 1e-3  # or by this share of what is being measured.
 _NEGLIGIBLE_ON_ACCELERATORS = 1e-2  # Their convolutions keep ten bits by default.
 _NEARBY = 0.1  # How far trial inputs lie from the given one, in units of each entry's scale.
-_STEPS = (4e-2, 1e-2, 2.5e-3, 6e-4)  # Of the finite differences, in the same units.
+_STEPS = 0.04 / 4.0 ** np.arange(4)  # Of the finite differences, in the same units.
 _PROJECTIONS = 4  # Random cotangents for each output.
-_MARGIN = 5  # A VJP is wrong if it misses the differences by so many times their own error,
-_CONFIRMATIONS = 3  # and does so at this many inputs. At a single one, a kink may be to blame.
+_CONFIRMATIONS = 3  # A VJP must fail at this many inputs. At a single one, a kink may be to blame.
 
 
 class Faults(NamedTuple):
@@ -127,24 +128,24 @@ class Trial:
         gradients: list[Batch],
     ) -> bool:
         """Whether, for some output, the differences settle on another slope than the VJP's."""
-        measured, predicted = [], []
-        for step in _STEPS:
-            ahead, behind = _moved(x, direction, step), _moved(x, direction, -step)
-            rise = _difference(self._values(ahead), self._values(behind))
-            run = _difference(ahead, behind)
-            measured.append([_dot(w, rise) / step for w in cotangents])
-            predicted.append([_dot(gradient, run) / step for gradient in gradients])
 
-        shape = (len(_STEPS), len(values), _PROJECTIONS)
-        measured, predicted = np.reshape(measured, shape), np.reshape(predicted, shape)
-        sizes = np.linalg.norm(measured, axis=2)
-        misses = np.linalg.norm(measured - predicted, axis=2)
-        rounding = self.eps * np.outer(1 / np.array(_STEPS), list(map(np.linalg.norm, values)))
-        # The error of a difference shows in how far it lies from that of the next smaller step.
-        errors = np.linalg.norm(np.diff(measured, axis=0), axis=2) + rounding[1:]
-        errors = np.where(sizes[1:] > 0, errors, np.inf)  # Rounding has hidden the whole step.
-        allowed = np.maximum(_MARGIN * errors.min(axis=0), self.negligible * sizes.max(axis=0))
-        return bool(np.any(misses.min(axis=0) > allowed))
+        def rises(steps: np.ndarray) -> Float[np.ndarray, "steps outputs projections"]:
+            changes = [_difference(self._values(_moved(x, direction, s)), values) for s in steps]
+            weighted = [[_dot(w, change) for w in cotangents] for change in changes]
+            return np.reshape(weighted, (len(steps), len(values), _PROJECTIONS))
+
+        ahead, behind = rises(_STEPS), rises(-_STEPS)
+        claims = np.reshape([_dot(gradient, direction) for gradient in gradients], ahead.shape[1:])
+        for output, value in enumerate(values):
+            remainder = Remainder(
+                _STEPS,
+                ahead=ahead[:, [output]],
+                behind=behind[:, [output]],
+                rounding=self.eps * float(np.linalg.norm(value)),
+            )
+            if remainder.matches(claims[[output]], tolerance=self.negligible) is False:
+                return True
+        return False
 
     def _jvp_is_transpose_of_vjp(self) -> bool:
         cotangents = self._cotangents(self.x)
@@ -158,7 +159,7 @@ class Trial:
             forward = np.reshape([_dot(w, tangent) for w in cotangents], (-1, _PROJECTIONS))
             reverse = np.reshape([_dot(g, direction) for g in gradients], forward.shape)
             # The terms of a product may cancel, and their rounding does not.
-            terms = [np.linalg.norm(_flat(g) * _flat(direction)) for g in gradients]
+            terms = [np.linalg.norm(as_row(g) * as_row(direction)) for g in gradients]
             allowed = 4 * self.negligible * np.mean(np.reshape(terms, forward.shape), axis=1)
             if np.any(np.linalg.norm(forward - reverse, axis=1) > allowed):
                 return False
@@ -211,13 +212,9 @@ def _moved(x: Batch, direction: Batch, step: float) -> Batch:
     return jax.tree.map(lambda leaf, v: (leaf + step * v).astype(leaf.dtype), x, direction)
 
 
-def _flat(tree: Batch) -> Float[np.ndarray, " size"]:
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=np.float64)
-
-
 def _difference(first: Batch, second: Batch) -> Float[np.ndarray, " size"]:
-    return _flat(first) - _flat(second)
+    return as_row(first) - as_row(second)
 
 
 def _dot(first: Batch, second: Batch) -> float:
-    return float(_flat(first) @ _flat(second))
+    return float(as_row(first) @ as_row(second))

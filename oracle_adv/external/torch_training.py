@@ -99,7 +99,9 @@ def with_trainable_weights[T](model: T) -> T:
     def is_whole(node: Any) -> bool:
         return isinstance(node, TorchModel) or is_frozen(node)
 
-    return jax.tree.map(convert, model, is_leaf=is_whole) if _holds(model, TorchModel) else model
+    if not trees.instances(model, TorchModel):
+        return model
+    return jax.tree.map(convert, model, is_leaf=is_whole)
 
 
 def with_weights_loaded[T](model: T) -> T:
@@ -114,12 +116,7 @@ def with_own_networks[T](model: T) -> T:
 
 def trains_torch(model: PyTree) -> bool:
     """Whether some of a model's weights are those of a PyTorch network."""
-    return _holds(model, TrainableTorchModel)
-
-
-def _holds(model: PyTree, kind: type) -> bool:
-    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, kind))
-    return any(isinstance(node, kind) for node in nodes)
+    return bool(trees.instances(model, TrainableTorchModel))
 
 
 def _map_trainable[T](convert: Callable[[TrainableTorchModel], TorchModel], model: T) -> T:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.fft import idctn
+from jax.scipy.fft import dctn, idctn
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -29,6 +29,15 @@ def filter_field(
     """Multiplies each coefficient of a periodic field's FFT by a real, symmetric gain."""
     spectrum = jnp.fft.fftn(field.astype(np.promote_types(field.dtype, np.complex64)))
     return jnp.fft.ifftn(spectrum * gain.astype(spectrum.dtype)).real
+
+
+def cosine_transform(
+    field: Float[Array, " *shape"], *, inverse: bool = False
+) -> Float[Array, " *shape"]:
+    """The orthogonal cosine transform of a field along all its axes, or the inverse of that."""
+    # JAX's own mixes dtypes and ranks, which strict promotion would refuse.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return (idctn if inverse else dctn)(field, norm="ortho").astype(field.dtype)
 
 
 def random_field(
@@ -75,6 +84,4 @@ def random_field(
     amplitude = spectrum(jnp.asarray(mode_lengths(shape, periodic), dtype))
     if periodic:
         return filter_field(noise, amplitude)
-    # JAX's cosine transform mixes dtypes and ranks, which strict promotion would refuse.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return idctn(noise * amplitude, norm="ortho").astype(dtype)
+    return cosine_transform(noise * jnp.asarray(amplitude, dtype), inverse=True)

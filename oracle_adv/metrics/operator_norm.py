@@ -17,7 +17,7 @@ from ..core import trees
 from ..core.arguments import check_count, check_exponent
 from ..core.batches import as_batch, batch_size
 from ..core.keys import sample_keys
-from ..core.norms import norm
+from ..core.norms import dual_exponent, norm
 from ..core.status import PerSample
 from ..execution.chunks import map_samples
 from ..execution.devices import Devices
@@ -260,13 +260,6 @@ def _measure(
     )
 
 
-def _dual(p: float) -> float:
-    """The exponent of the dual norm."""
-    if p == 1:
-        return math.inf
-    return 1 if p == math.inf else p / (p - 1)
-
-
 def _largest_row(jacobian: Jacobian, p: float) -> _Maximum:
     """The p-to-infinity norm, which is the largest dual norm of a row."""
     outputs, _ = jacobian.shape
@@ -276,7 +269,7 @@ def _largest_row(jacobian: Jacobian, p: float) -> _Maximum:
         return jacobian.backward(unit_vector, jacobian.solved)
 
     # Only the norms are kept, so that no matrix is formed. The largest row is then found again.
-    values = map_in_turn(lambda index: norm(row(index), _dual(p)), jnp.arange(outputs))
+    values = map_in_turn(lambda index: norm(row(index), dual_exponent(p)), jnp.arange(outputs))
     direction = steepest_direction(row(values.argmax()), p)
     return _Maximum(
         values, direction, converged=True, forward_products=0, backward_products=outputs + 1
@@ -339,7 +332,7 @@ def _boyd_iteration(
     def step(old: _Iterate) -> _Iterate:
         active = unfinished(old)
         image = jacobian.forward(old.next_direction, active)
-        gradient = jacobian.backward(steepest_direction(image, _dual(q)), active)
+        gradient = jacobian.backward(steepest_direction(image, dual_exponent(q)), active)
         value = norm(image, q)
         return _Iterate(
             value=value,

@@ -1,11 +1,11 @@
 """Models from another framework, whose derivatives are known only once they have been tried."""
 
 import abc
-from typing import Any
 
 import equinox as eqx
-import jax
 from jaxtyping import PyTree
+
+from ..core import trees
 
 
 class AbstractBridgedModel(eqx.Module):
@@ -29,8 +29,4 @@ class AbstractBridgedModel(eqx.Module):
 
 def bridged_parts(model: PyTree) -> list[AbstractBridgedModel]:
     """All such parts of a model."""
-
-    def is_bridged(node: Any) -> bool:
-        return isinstance(node, AbstractBridgedModel)
-
-    return list(filter(is_bridged, jax.tree.leaves(model, is_leaf=is_bridged)))
+    return trees.instances(model, AbstractBridgedModel)

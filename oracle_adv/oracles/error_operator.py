@@ -426,8 +426,12 @@ class ErrorOperator(eqx.Module):
                 terms += [prediction.rises(predictions), -model_input.rises(model_inputs)]
             return trees.add(*trees.cast(terms, dtype))
 
-        outputs = [solution] * differences_oracle + [prediction] * differences_model
-        return Differenced(rises, norm([output.weighted for output in outputs]).astype(dtype))
+        noisy_outputs = []
+        if differences_oracle:
+            noisy_outputs.append(solution.weighted)
+        if differences_model:
+            noisy_outputs.append(prediction.weighted)
+        return Differenced(rises, output_size=norm(noisy_outputs).astype(dtype))
 
 
 def prepare_operator(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..core import trees
+from ..core.arguments import check_positive
 from ..core.status import Solution, Status
 from ..execution.snapshots import calls_back, snapshot
 from ..execution.tracing import has_user_code
@@ -67,6 +68,7 @@ class FunctionOracle(AbstractJaxOracle):
     ):
         if not callable(function):
             raise TypeError(f"`function` must be callable, but is a {type(function).__name__}.")
+        check_positive("noise", noise, or_zero=True)
         # Equinox would warn that the weights inside a `jax.vmap(module)` cannot be trained, which
         # is of no concern in a solver.
         vars(self).update(function=function, forward_function=jvp if callable(jvp) else None)
