@@ -79,6 +79,7 @@ from .oracles.wrappers import BorrowedGradient, Resampled
 from .problems.burgers import burgers_problem
 from .problems.darcy import darcy_problem
 from .problems.experiment import run_experiment
+from .problems.kuramoto_sivashinsky import kuramoto_sivashinsky_problem
 from .problems.navier_stokes import navier_stokes_problem
 from .problems.problem import Problem
 from .report.cases import plot_worst_cases
@@ -95,6 +96,7 @@ from .solvers.darcy import Darcy
 from .solvers.etdrk4 import ETDRK4
 from .solvers.fourier_grid import FourierGrid
 from .solvers.implicit import ImplicitOracle
+from .solvers.kuramoto_sivashinsky import KuramotoSivashinsky
 from .solvers.navier_stokes import NavierStokes
 from .solvers.spectral import AbstractSpectralPDE
 from .training.batches import attacked_batches
@@ -157,6 +159,7 @@ __all__ = [
     "GradientKind",
     "ImplicitOracle",
     "JacobianError",
+    "KuramotoSivashinsky",
     "Labelled",
     "Lanczos",
     "Landmarks",
@@ -218,6 +221,7 @@ __all__ = [
     "generalisation_error",
     "guided_attack",
     "jacobian_error",
+    "kuramoto_sivashinsky_problem",
     "label",
     "linear_decay",
     "load_dataset",

@@ -19,10 +19,12 @@ from ..execution.devices import Devices
 from ..oracles.protocol import AbstractOracle
 from ..problems.burgers import burgers_problem
 from ..problems.darcy import darcy_problem
+from ..problems.kuramoto_sivashinsky import kuramoto_sivashinsky_problem
 from ..problems.navier_stokes import navier_stokes_problem
 from ..problems.problem import Problem, Size
 from ..solvers.burgers import Burgers
 from ..solvers.darcy import Darcy
+from ..solvers.kuramoto_sivashinsky import KuramotoSivashinsky
 from ..solvers.navier_stokes import NavierStokes
 from .box import BoxFile
 from .imports import import_object, is_import, oracle_from
@@ -32,8 +34,14 @@ PROBLEMS = {
     "burgers": burgers_problem,
     "darcy": darcy_problem,
     "navier-stokes": navier_stokes_problem,
+    "kuramoto-sivashinsky": kuramoto_sivashinsky_problem,
 }
-_SOLVERS = {"burgers": Burgers, "darcy": Darcy, "navier-stokes": NavierStokes}
+_SOLVERS = {
+    "burgers": Burgers,
+    "darcy": Darcy,
+    "navier-stokes": NavierStokes,
+    "kuramoto-sivashinsky": KuramotoSivashinsky,
+}
 _BOX_SAMPLES = 64  # How many inputs are drawn from --box by default.
 
 
@@ -78,8 +86,9 @@ class Solver:
     """The oracle."""
 
     oracle: str
-    """burgers, darcy or navier-stokes for a benchmark's; a solver with settings, such as
-    "burgers(num_points=128, viscosity=0.01)"; or module:name for an oracle or a JAX function."""
+    """burgers, darcy, navier-stokes or kuramoto-sivashinsky for a benchmark's; a solver with
+    settings, such as "burgers(num_points=128, viscosity=0.01)"; or module:name for an oracle or a
+    JAX function."""
     size: Size = "reduced"
     """The size of a benchmark."""
 
@@ -138,6 +147,8 @@ class Data:
     """Keep every so many points."""
     frames: tuple[int, int] | None = None
     """Which frame of a trajectory is the input, and which the target."""
+    every: int | None = None
+    """Take a pair at every so many frames of each trajectory: 1 gives all successive states."""
     axes: list[str] | None = None
     """A letter for each axis, such as stxy: s is samples, t time and c channels. Or NAME=LETTERS
     for each array."""
@@ -210,6 +221,7 @@ class Data:
             samples="--samples",
             stride="--stride",
             frames="--frames",
+            every="--every",
             axes="--axes",
             values="--values",
             drop_endpoint="--drop-endpoint",
@@ -224,6 +236,7 @@ class Data:
                 samples=self.samples,
                 stride=self.stride,
                 frames=self.frames,
+                every=self.every,
                 axes=self._axes(),
                 values=self.values,
                 drop_endpoint=self.drop_endpoint,

@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from jaxtyping import PRNGKeyArray, PyTree
 
@@ -48,6 +49,8 @@ def train(
     epochs: int | None = None,
     max_seconds: float | None = None,
     max_solves: int | None = None,
+    horizon: int | None = None,
+    feedback: Literal["window", "channels"] | None = None,
     learning_rate: float = loop.LEARNING_RATE,
     batch_size: int = 16,
     seed: int = 0,
@@ -70,6 +73,9 @@ def train(
         epochs: The most passes over the inputs: 100, unless there is another limit.
         max_seconds: A limit on the training time.
         max_solves: A limit on the solver calls.
+        horizon: For a model that is applied to its own output, the steps of its rollouts.
+        feedback: With --horizon, what axis 0 of a state holds if that is larger than an output: a
+            window of the latest frames, or the output's channels and then constant ones.
         learning_rate: The peak learning rate.
         batch_size: Pairs in each update.
         seed: For the order of the samples, and for inputs and weights that are drawn.
@@ -108,6 +114,8 @@ def train(
             epochs=epochs,
             max_seconds=max_seconds,
             max_solves=max_solves,
+            horizon=horizon,
+            feedback=feedback,
             outputs=dataset.outputs,
             learning_rate=learning_rate,
             batch_size=batch_size,
@@ -125,6 +133,8 @@ def train(
             epochs="--epochs",
             max_seconds="--max-seconds",
             max_solves="--max-solves",
+            horizon="--horizon",
+            feedback="--feedback",
             outputs=IGNORE_OUTPUTS,
             drop_endpoint="--drop-endpoint",
             learning_rate="--learning-rate",

@@ -13,7 +13,7 @@ from .contents import Contents
 from .groups import Axes, find_group_layout
 from .layouts import Layout, Part, find_layout
 from .names import Choice, choose_names
-from .selection import MAX_CHANNELS, Frames, Selection, read_frames
+from .selection import MAX_CHANNELS, Frames, Selection, read_frames, read_pairs_along
 
 
 class Batches(NamedTuple):
@@ -32,6 +32,7 @@ class ArrayReader:
     outputs: Choice | None
     stride: int
     frames: tuple[Frames, Frames] | None
+    every: int | None
     axes: Axes | None
     values: tuple[float, float] | None
     drop_endpoint: bool | None
@@ -40,7 +41,7 @@ class ArrayReader:
         """Which arrays to read, and what their axes mean."""
         names = choose_names(file, self.inputs, self.outputs)
         inputs, outputs = names
-        wants_frames = self.frames is not None
+        wants_frames = self.frames is not None or self.every is not None
 
         def is_plain(name: Choice) -> bool:
             return name in file.arrays and file.arrays[name].axes is None
@@ -65,7 +66,7 @@ class ArrayReader:
             drop_endpoint=bool(self.drop_endpoint),
             periodic=layout.periodic,
         )
-        stored = _read_stored(selection, layout, self.frames)
+        stored = _read_stored(selection, layout, self.frames, self.every)
         if isinstance(stored.inputs, np.ndarray):
             inputs = _as_inputs(stored.inputs, self.values)
         else:
@@ -84,16 +85,19 @@ def count_samples(file: Contents, layout: Layout) -> int:
 
 
 def _read_stored(
-    selection: Selection, layout: Layout, frames: tuple[Frames, Frames] | None
+    selection: Selection, layout: Layout, frames: tuple[Frames, Frames] | None, every: int | None
 ) -> Batches:
     """Reads the inputs and the outputs, still in the file's dtypes."""
     if any("t" in part.axes for part in layout.parts):
-        pair = read_frames(selection, layout, (0, -1) if frames is None else frames)
+        if every is None:
+            pair = read_frames(selection, layout, (0, -1) if frames is None else frames)
+        else:
+            pair = read_pairs_along(selection, layout, (0, 1) if frames is None else frames, every)
         time = {} if pair.time is None else {"time": pair.time}
         return Batches(pair.inputs, pair.outputs, layout.attributes | time)
-    if frames is not None:
+    if frames is not None or every is not None:
         raise selection.file.error(
-            Argument("frames"),
+            Argument("frames" if every is None else "every"),
             " needs a time axis, and none is known. Name it with ",
             Argument("axes"),
             ".",

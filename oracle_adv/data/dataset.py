@@ -47,6 +47,7 @@ def load_dataset(
     samples: int | slice | Sequence[int] | None = None,
     stride: int = 1,
     frames: tuple[Frames, Frames] | None = None,
+    every: int | None = None,
     axes: str | Mapping[str, str] | None = None,
     values: tuple[float, float] | None = None,
     drop_endpoint: bool | None = None,
@@ -60,8 +61,12 @@ def load_dataset(
     It runs no code from a file. Known layouts, such as those of PDEBench and The Well, need no
     keywords. Where a file is ambiguous, the error names the cause and the keyword to pass.
 
-        data = load_dataset("flow/*.hdf5", inputs=["density", "Vx"], frames=(0, 10))
-        runs = load_dataset("runs.csv", inputs=["speed", "material"], outputs=["drag", "lift"])
+    Example:
+        ```python
+        data = oa.load_dataset("flow/*.hdf5", inputs=["density", "Vx"], frames=(0, 10))
+        steps = oa.load_dataset("trajectories.npy", axes="stx", every=1)
+        runs = oa.load_dataset("runs.csv", inputs=["speed", "material"], outputs=["drag", "lift"])
+        ```
 
     Args:
         path: A file, or a folder or a pattern of files that together are one data set. Of HDF5,
@@ -77,6 +82,10 @@ def load_dataset(
         stride: Keeps every so many points along each space axis. The default keeps all.
         frames: Which frames of a trajectory are the input, and which the target. Each is a
             number or several. Frame 0 is the initial state, and the default is `(0, -1)`.
+        every: Takes a pair at every so many frames of each trajectory, by moving `frames` along
+            it. Their default is then `(0, 1)`, so `every=1` gives all pairs of successive states,
+            one trajectory after another. `samples` still counts trajectories. By default each
+            gives one pair.
         axes: A letter for each axis of the array that has the most: s for samples, t for
             time, c for channels, and x, y and z. For instance `"stxy"`. A dictionary gives the
             letters of each array by its name. By default they are worked out from the file.
@@ -91,6 +100,8 @@ def load_dataset(
         encoding: That of a CSV file, such as `"cp1252"`. By default it is detected.
     """
     check_count("stride", stride)
+    if every is not None:
+        check_count("every", every)
     input_names, output_names = as_choice("inputs", inputs), as_choice("outputs", outputs)
     paths = find_files(Path(path))
     if paths[0].suffix.lower() in TABLE_SUFFIXES and paths[0].is_file():
@@ -98,6 +109,7 @@ def load_dataset(
             f"is for arrays, but {paths[0]} is a table",
             stride=None if stride == 1 else stride,
             frames=frames,
+            every=every,
             axes=axes,
             values=values,
             drop_endpoint=drop_endpoint,
@@ -121,6 +133,7 @@ def load_dataset(
         outputs=output_names,
         stride=stride,
         frames=frames,
+        every=every,
         axes=axes,
         values=values,
         drop_endpoint=drop_endpoint,

@@ -79,13 +79,18 @@ def read_files(paths: list[Path], reader: ArrayReader, samples: Samples) -> Batc
     _check_orientation(geographic)
     rows, order = np.unique(choose_rows(samples, sum(counts)), return_inverse=True)
 
-    pieces = {}
+    pieces, pairs_per_row = {}, []
     for path, start, count in zip(paths, np.cumsum([0, *counts[:-1]]), counts, strict=True):
         own_rows = rows[(start <= rows) & (rows < start + count)] - start
         if own_rows.size:
             with open_file(path) as file:
                 pieces[path] = reader.read(file, reader.layout(file), own_rows)
+            num_pairs = len(jax.tree.leaves(pieces[path].inputs)[0])
+            pairs_per_row += [num_pairs // own_rows.size] * own_rows.size
     _check_shapes(pieces)
+    # With `every`, a row of a file gives several pairs, which stay together.
+    pairs_of_rows = np.split(np.arange(sum(pairs_per_row)), np.cumsum(pairs_per_row)[:-1])
+    order = np.concatenate([pairs_of_rows[row] for row in order.tolist()])
 
     def join(*arrays: np.ndarray) -> np.ndarray:
         joined = np.concatenate(arrays)

@@ -142,12 +142,7 @@ class FramePair(NamedTuple):
 def read_frames(selection: Selection, layout: Layout, frames: tuple[Frames, Frames]) -> FramePair:
     """Reads the input and the target frames. Several frames are stacked after the samples."""
     file = selection.file
-    lengths = {part.length(file, "t") for part in layout.parts if "t" in part.axes}
-    if len(lengths) > 1:
-        raise file.error("The arrays differ in their number of frames.")
-    count = lengths.pop() + layout.first_frame
-    if count < 2:
-        raise file.error("A trajectory needs two frames. Check its ", Argument("axes"), ".")
+    count = _count_frames(file, layout)
     input_numbers, target_numbers = _frame_numbers(file, frames, count)
     is_one_trajectory = not layout.is_group
     if not is_one_trajectory:
@@ -177,6 +172,47 @@ def read_frames(selection: Selection, layout: Layout, frames: tuple[Frames, Fram
         outputs=read_side(layout.outputs, frames[1], target_numbers),
         time=time,
     )
+
+
+def read_pairs_along(
+    selection: Selection, layout: Layout, frames: tuple[Frames, Frames], every: int
+) -> FramePair:
+    """Moves the frames along each trajectory, and gives all its pairs before the next one's."""
+    count = _count_frames(selection.file, layout)
+    numbers = _frame_numbers(selection.file, frames, count)
+
+    def moved_by(shift: int) -> tuple[Frames, Frames]:
+        inputs, targets = (
+            [number + shift for number in side] if isinstance(chosen, Iterable) else side[0] + shift
+            for chosen, side in zip(frames, numbers, strict=True)
+        )
+        return inputs, targets
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        return np.stack(arrays, axis=1).reshape(-1, *arrays[0].shape[1:])
+
+    shifts = range(0, count - max(map(max, numbers)), every)
+    pairs = [read_frames(selection, layout, moved_by(shift)) for shift in shifts]
+    times = [pair.time for pair in pairs if pair.time is not None]
+    if times and not np.allclose(times, times[0], rtol=1e-2, atol=0):
+        raise selection.file.error(
+            Argument("every"),
+            f" needs evenly spaced frames, but the pairs would span from {min(times):g} to "
+            f"{max(times):g} in time.",
+        )
+    inputs, outputs = jax.tree.map(join, *((pair.inputs, pair.outputs) for pair in pairs))
+    return FramePair(inputs=inputs, outputs=outputs, time=pairs[0].time)
+
+
+def _count_frames(file: Contents, layout: Layout) -> int:
+    """The frames of a trajectory, with its initial state."""
+    lengths = {part.length(file, "t") for part in layout.parts if "t" in part.axes}
+    if len(lengths) > 1:
+        raise file.error("The arrays differ in their number of frames.")
+    count = lengths.pop() + layout.first_frame
+    if count < 2:
+        raise file.error("A trajectory needs two frames. Check its ", Argument("axes"), ".")
+    return count
 
 
 def _check_group_frames(

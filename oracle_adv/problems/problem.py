@@ -53,6 +53,8 @@ class Problem:
         learning_rate: The peak learning rate of clean training. The default is 3e-3.
         suites: Groups of shifted sets to evaluate on, as `{suite: {set: sampler}}`. By default
             there are none.
+        horizon: For a model that is applied to its own output, the steps of the rollouts that it
+            is hardened and audited for. By default nothing is rolled out.
     """
 
     name: str
@@ -69,6 +71,7 @@ class Problem:
     batch_size: int = 16
     learning_rate: float = 3e-3
     suites: Mapping[str, Sets] = dataclasses.field(default_factory=dict)
+    horizon: int | None = None
 
     def sample(
         self, key: PRNGKeyArray, count: int, shifted: str | None = None

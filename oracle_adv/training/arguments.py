@@ -19,8 +19,10 @@ from ..fitting.losses import RelativeLoss
 from ..fitting.spread_loss import loss_for_run
 from ..oracles.labels import Labelled
 from ..oracles.protocol import AbstractOracle
+from ..oracles.trajectory import Trajectory
 from .checkpoint import Checkpoint, DefaultLoss
 from .limits import Limits
+from .rollouts import StepwiseLoss, first_steps
 from .samples import target_floor
 from .sources import AbstractSource, Reuse
 from .step import Trainer, as_learner
@@ -98,7 +100,15 @@ def choose_replay(
 def with_default_loss(
     trainer: Trainer, model: Any, clean: Labelled, checkpoint: Checkpoint | None
 ) -> Trainer:
-    """Fits the default loss to a run that has none. One that resumes keeps what it began with."""
+    """Fits the default loss to a run that has none. One that resumes keeps what it began with.
+
+    On trajectories, the user's loss or the default one is applied to each step.
+    """
+    if isinstance(trainer.oracle, Trajectory):
+        one_step = trees.replace(trainer, oracle=trainer.oracle.oracle)
+        loss = with_default_loss(one_step, model, first_steps(clean), checkpoint).loss
+        assert loss is not None
+        return trees.replace(trainer, loss=StepwiseLoss(loss))
     if trainer.loss is not None:
         return trainer
     if checkpoint is not None and checkpoint.default_loss is DefaultLoss.RELATIVE:

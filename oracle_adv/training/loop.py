@@ -12,6 +12,7 @@ from ..constraints.product import Constraints, as_constraint
 from ..core.batches import sample_size
 from ..core.progress import progress_bar
 from ..core.sharing import find_sharing, with_sharing
+from ..core.unrolling import Feedback
 from ..execution.devices import Devices, as_mesh, off_other_meshes
 from ..execution.tracing import trace_scope
 from ..external.torch_training import trains_torch, with_trainable_weights, with_weights_loaded
@@ -28,6 +29,7 @@ from .checkpoint import Checkpoint
 from .history import TrainResult
 from .limits import Limits, Spent
 from .pool import Pool
+from .rollouts import RolloutTraining, for_horizon
 from .run import Evaluate, Run
 from .samples import SURVEYED, CleanPairs, Samples
 from .sources import AbstractSource
@@ -46,6 +48,8 @@ def train(
     epochs: int | None = None,
     max_seconds: float | None = None,
     max_solves: int | None = None,
+    horizon: int | None = None,
+    feedback: Feedback = None,
     outputs: PyTree = None,
     source: AbstractSource | None = None,
     replay: int | None = None,
@@ -78,9 +82,20 @@ def train(
         epochs: The most passes over `xs`. The default is 100, unless another limit is given.
         max_seconds: The most training time, compilation included. At least one step is taken.
         max_solves: The most solver calls, over all samples. It needs a `constraint`. For an
-            `ExternalOracle` they are the calls of your `forward`, in a `Rollout` too.
+            `ExternalOracle` they are the calls of your `forward`, in a `Rollout` too. With a
+            `horizon` they are single steps.
+        horizon: For a model and an oracle that each map a state to the next, the steps that the
+            model will be rolled out for. Training then follows the model's own rollouts from `xs`
+            for that long, perturbs the states that they reach, and takes each loss over a few
+            steps. The result is still a one-step model. By default nothing is rolled out.
+        feedback: With a `horizon`, how an output makes the next state. By default it replaces the
+            state, or the part of a pytree that has its names or its shape. Give `"window"` if
+            axis 0 of a state holds the latest frames, of which the oracle reads the newest;
+            `"channels"` if it holds the output's channels and then constant ones; or a function
+            from a state and an output to the next state.
         outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
             there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset].
+            They are not used with a `horizon`, whose labels span several steps.
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
         replay: How many earlier pairs are trained on again with each new one: by default 1 for
             `Reuse`, and otherwise 0. Raise it where solves cost far more than updates.
@@ -117,6 +132,13 @@ def train(
     constraint = None if constraint is None else as_constraint(constraint)
     arguments.check_task(
         oracle, constraint, outputs=outputs, source=source, replay=replay, max_solves=max_solves
+    )
+    oracle, source, replay, outputs = for_horizon(
+        RolloutTraining(oracle=oracle, source=source, replay=replay, outputs=outputs),
+        constraint,
+        horizon=horizon,
+        feedback=feedback,
+        max_solves=max_solves,
     )
     arguments.check_evaluation(evaluate, evaluate_every)
     learning_rate = arguments.choose_learning_rate(learning_rate, optimiser)

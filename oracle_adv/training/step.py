@@ -30,6 +30,7 @@ from ..fitting.updates import FitState, Predict, fit
 from ..oracles.error_operator import ErrorOperator, prepare_operator, residual
 from ..oracles.labels import Labelled, check_pairs
 from ..oracles.protocol import AbstractOracle
+from .rollouts import Unrolling, unrolling_of
 from .sources import AbstractSource, Draw, Reuse
 
 _NOT_ADVERSARIAL = "An adversarial step needs the Trainer's `oracle` and `constraint`."
@@ -227,6 +228,7 @@ def draw_pairs(trainer: Trainer, model: Callable, seeds: Seeds) -> Draw:
         raise ValueError(_NOT_ADVERSARIAL)
     if trainer.source.keeps_label and seeds.clean is None:
         raise ValueError(f"{type(trainer.source).__name__} needs the `clean` pairs of its `Seeds`.")
+    model = unrolling_of(trainer.oracle)(model)
     error = prepare_operator(ErrorOperator(model, trainer.oracle), seeds.inputs)
     constraint, rows = _constraint_of(seeds, trainer)
     draw = map_samples(
@@ -305,7 +307,7 @@ def _current_recipe(
 ) -> _Recipe:
     """Snapshots of those parts, which are much quicker to trace than the updates themselves."""
     model_input, target = trees.like_sample((pairs.model_inputs, pairs.labels))
-    predict = _current_predict(weights, frozen, sharing, pairs)
+    predict = _current_predict(weights, frozen, sharing, pairs, trainer.oracle)
     loss, schedule = trainer.loss, trainer.schedule
     if loss is None:
         loss = loss_for_step(pairs, Learner(predict, weights), trainer.oracle)
@@ -322,19 +324,24 @@ def _current_recipe(
 def as_learner(trainer: Trainer, model: Any, pairs: Labelled) -> Learner:
     """The model as the trainer's updates on such pairs see it."""
     weights, frozen = trainer.partition(model)
-    return Learner(_current_predict(weights, frozen, find_sharing(model), pairs), weights)
+    predict = _current_predict(weights, frozen, find_sharing(model), pairs, trainer.oracle)
+    return Learner(predict, weights)
 
 
-def _current_predict(weights: PyTree, frozen: Any, sharing: Sharing, pairs: Labelled) -> Predict:
+def _current_predict(
+    weights: PyTree, frozen: Any, sharing: Sharing, pairs: Labelled, oracle: AbstractOracle | None
+) -> Predict:
     model_input = trees.like_sample(pairs.model_inputs)
-    return snapshot(jax.tree_util.Partial(_predict, frozen, sharing), weights, model_input)
+    predict = jax.tree_util.Partial(_predict, frozen, sharing, unrolling_of(oracle))
+    return snapshot(predict, weights, model_input)
 
 
 def _predict(
-    frozen: Any, sharing: Sharing, weights: PyTree, model_input: PyTree[Array]
+    frozen: Any, sharing: Sharing, unrolling: Unrolling, weights: PyTree, model_input: PyTree[Array]
 ) -> PyTree[Array]:
     # The first copy of a shared layer serves in all its places, and so gets their whole gradient.
-    return inference(with_sharing(eqx.combine(weights, frozen), sharing))(model_input)
+    model = inference(with_sharing(eqx.combine(weights, frozen), sharing))
+    return unrolling(model)(model_input)
 
 
 def _fit(

@@ -17,6 +17,7 @@ from ..oracles.error_operator import residual
 from ..oracles.labels import Labelled
 from ..oracles.tasks import grid_of
 from .pool import Pool, Rows
+from .rollouts import unrolling_of
 from .samples import SURVEYED
 from .sources import Draw
 
@@ -46,6 +47,7 @@ class AttackWatch:
         self.clean = trees.take(pool.clean, slice(SURVEYED))
         self.inputs = trees.take(pool.samples.inputs, slice(SURVEYED))
         self.size = len(self.clean.status)
+        self.unrolling = unrolling_of(pool.oracle)
         grid = grid_of(pool.oracle)
         self.num_dims = None if grid is None else grid.num_dims
         self.state = WatchState(
@@ -63,7 +65,7 @@ class AttackWatch:
         # The other samples keep their clean pairs, so that every step has the same shapes.
         drawn = jax.tree.map(np.array, self.clean)
         trees.put(drawn, rows, draw.pair)
-        model = with_weights_loaded(model)
+        model = self.unrolling(with_weights_loaded(model))
         before = np.asarray(_errors(model, self.clean), np.float64)
         after = np.asarray(_errors(model, drawn), np.float64)
         gains = np.where(self.clean.ok & drawn.ok, (after**2 - before**2) / 2, np.nan)
