@@ -138,10 +138,10 @@ def sweep_radii(
     samples: Indices,
     full: Mapping[str, AttackResult],
 ) -> dict[str, Sweep]:
-    """Attacks the same inputs at each smaller radius that fits."""
+    """Attacks the same inputs at each smaller radius that fits, if there are gradient searches."""
     solves = len(samples) * searching.count_solves(*(each.sweep for each in searches.values()))
     by_share = {name: {1.0: full[name]} for name in setup.models}
-    for share in SMALLER_BUDGETS:
+    for share in SMALLER_BUDGETS if searches else ():
         stage = f"the attack at {100 * share:g}% of the budget"
         if _mean_radius(setup, share) == 0 or not limits.start_stage(stage, solves, compiles=False):
             continue

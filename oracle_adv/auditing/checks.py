@@ -65,7 +65,7 @@ def check_oracle_and_models(
 ) -> Checked:
     """Measures the oracle's noise, and with `derivatives` tests its derivatives and the models'.
 
-    A wrong derivative of the oracle is an error. A model's is replaced by finite differences.
+    A wrong derivative of the oracle is an error. A model's is given up.
     """
     stage = "the check of the oracle and the model"
     samples = solved[spread_order(len(solved))[:_EXAMINED_INPUTS]]

@@ -41,6 +41,13 @@ class Clean:
     targets: PyTree[np.ndarray]
     resolution: Float[np.ndarray, " errors"]
 
+    def screening_gaps(self, screened: int, num_inputs: int) -> list[str]:
+        """A sentence if a limit left any of all the inputs unsolved or unscreened."""
+        tried = len(next(iter(self.cases.values())).sample)
+        if screened == len(self.solved) and tried == num_inputs:
+            return []
+        return [f"A limit cut the screening short, at {screened} of {num_inputs} inputs."]
+
 
 def measure_clean(setup: Setup, limits: Limits, options: OutputOptions) -> Clean:
     """Solves the clean inputs, fits the measure to their targets, and scores each model there."""

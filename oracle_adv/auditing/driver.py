@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,21 +18,23 @@ from ..execution.stages import sharing_models
 from ..execution.tracing import trace_scope
 from ..metrics.scores import worst_of_each
 from ..oracles import tasks
+from ..oracles.error_operator import ErrorOperator, prepare_operator
 from ..oracles.protocol import AbstractOracle
 from ..training.history import Epoch, TrainResult
 from . import stages
 from .attacks import sweep_radii
 from .checks import Checked, check_oracle_and_models, check_stored_outputs
 from .clean import Clean, measure_clean
+from .guided_search import SCREENING_ROUNDS, guided_search
 from .limits import Limits, within_limits
 from .outcomes import Outcomes
 from .outputs import OutputOptions, masked_oracle
 from .record import make_record
 from .result import Audit
-from .search import Searched, search, with_flat_models_differenced
-from .setup import make_setup
+from .search import Searched, search, without_flat_derivatives
+from .setup import Setup, make_setup
 
-_FLAT_NOTE = "It had no gradient near some inputs, so the search took finite differences."
+_FLAT_NOTE = "It had no gradient near some inputs, so the search did without one."
 _REFUSED = "Some solves were left out, since the limit on solves had been reached."
 
 
@@ -53,6 +54,7 @@ def audit(
     suites: Mapping[str, Mapping[str, PyTree]] | None = None,
     samples: int = 32,
     steps: int | None = None,
+    solves_per_input: int = 256,
     max_seconds: float | None = None,
     max_solves: int | None = None,
     reference: AbstractOracle | None = None,
@@ -70,6 +72,11 @@ def audit(
     every input with random changes and a brief attack, and attacks the most promising in full. It
     then solves the worst cases again more accurately, attacks at three smaller radii, and computes
     the local metrics. Under a limit it lists what it had to leave out.
+
+    If the oracle or a model has no derivative, it searches as
+    [`guided_attack`][oracle_adv.guided_attack] does. That search stops as soon as the model fails,
+    and passes it only after levelling off well under the limit. It spends no solves on smaller
+    radii or local metrics.
 
         report = audit(model, oracle, xs, max_error=0.05)
         assert report.verdict == "pass", report.reasons
@@ -98,7 +105,10 @@ def audit(
         suites: Shifted inputs on which to measure the error too, as `{suite: {set: batch}}`.
         samples: How many of the most promising inputs to attack in full. The default is 32.
         steps: The gradient evaluations of each full attack. The default is that of
-            [`attack`][oracle_adv.attack].
+            [`attack`][oracle_adv.attack]. A guided search does not use it.
+        solves_per_input: The most solves of a guided search at each attacked input, for each
+            model. The default is 256, and a pass takes at least 32. Without `max_error` it takes
+            64 at most.
         max_seconds: A limit on the time. By default there is none. Every audit needs one attack,
             whose compilation and first chunk can pass the limit.
         max_solves: A limit on the solver calls of all stages together. Each step of a `Rollout`
@@ -115,7 +125,7 @@ def audit(
         output_name: What the report and `measure` call an output that is one array. The entries
             of a dictionary go by their keys.
         check: Whether to test the derivatives before the search. It is an error if the oracle's is
-            more than 5% off, and a model's is then replaced by finite differences. Without the
+            more than 5% off, and a model's is then given up for the guided search. Without the
             test, a verdict is only as good as those derivatives.
         devices: The devices to share the samples between, such as `jax.devices()`. By default it
             uses one.
@@ -125,6 +135,7 @@ def audit(
         An [`Audit`][oracle_adv.Audit], to print, show in a notebook, or save.
     """
     check_count("samples", samples)
+    check_count("solves_per_input", solves_per_input, least=SCREENING_ROUNDS)
     if steps is not None:
         check_count("steps", steps)
     if max_error is not None:
@@ -160,16 +171,20 @@ def audit(
         record = make_record(setup, clean, key)
         checked = check_oracle_and_models(setup, limits, clean.solved, derivatives=check)
         input_scale = stages.input_scale_at(setup, clean.solved[0])
+        calls_before_search = limits.calls
         checked, searched = _search(
             checked,
             limits,
             clean,
             check=check,
+            max_error=max_error,
             samples=samples,
             steps=steps,
+            solves_per_input=solves_per_input,
             free_entries=sum(map(np.count_nonzero, jax.tree.leaves(input_scale))),
             other_solves=sum(map(stages.count_inputs, suites.values())),
         )
+        search_solves = limits.calls - calls_before_search
 
         setup, judge, attacked = checked.setup, clean.judge, searched.attacked
         reference = oracle.refined() if reference is None else reference
@@ -180,6 +195,9 @@ def audit(
             verified = stages.verify_worst_cases(limits, judge, reference, worst)
         sweeps = sweep_radii(setup, limits, judge, searched.searches, attacked, searched.attacks)
         worst = {name: worst_of_each(searched.worst[name], *sweeps[name].cases) for name in models}
+        metrics = stages.LocalMetrics(jacobian_errors={}, spectral_norms={})
+        if not searched.is_guided:
+            metrics = stages.measure_locally(setup, limits, judge, attacked, input_scale)
         outcomes = Outcomes(
             clean=clean,
             checked=checked,
@@ -188,7 +206,7 @@ def audit(
             sweeps=sweeps,
             worst=worst,
             plausibility=stages.assess_worst_cases(setup, worst),
-            metrics=stages.measure_locally(setup, limits, judge, attacked, input_scale),
+            metrics=metrics,
             shifted=stages.measure_shifted(setup, limits, judge, suites),
         )
 
@@ -207,6 +225,8 @@ def audit(
         dataset_check=dataset_check,
         solver_noise=checked.noise,
         random_changes=searched.random_changes,
+        search="guided" if searched.is_guided else "gradient",
+        search_solves=search_solves,
         input_scale=input_scale,
         record=record,
         skipped=tuple(limits.skipped),
@@ -217,25 +237,66 @@ def audit(
 
 
 def _search(
-    checked: Checked, limits: Limits, clean: Clean, *, check: bool, **options: Any
+    checked: Checked,
+    limits: Limits,
+    clean: Clean,
+    *,
+    check: bool,
+    max_error: float | None,
+    samples: int,
+    steps: int | None,
+    solves_per_input: int,
+    free_entries: int,
+    other_solves: int,
 ) -> tuple[Checked, Searched]:
-    """Searches, and searches again with finite differences if a model turns out to be flat.
+    """Searches along gradients if all models have them, and otherwise with a stand-in.
 
-    The check of a model's derivative sees only a few inputs, and the screening sees them all.
+    The check of a model's derivative sees only a few inputs, and the screening sees them all. So a
+    model may turn out to be flat only then, and the guided search follows.
     """
-    searched = search(checked.setup, limits, clean, **options)
-    differenced = with_flat_models_differenced(checked.setup, searched) if check else None
+
+    def guided(setup: Setup) -> Searched:
+        return guided_search(
+            setup,
+            limits,
+            clean,
+            max_error=max_error,
+            samples=samples,
+            solves_per_input=solves_per_input,
+            free_entries=free_entries,
+        )
+
+    if not _has_gradients(checked.setup):
+        return checked, guided(checked.setup)
+    searched = search(
+        checked.setup,
+        limits,
+        clean,
+        samples=samples,
+        steps=steps,
+        free_entries=free_entries,
+        other_solves=other_solves,
+    )
+    flat = without_flat_derivatives(checked.setup, searched) if check else None
     has_room = limits.solves_left() * limits.calls_for(1) >= limits.calls
-    if differenced is None or searched.gaps or not has_room:
+    if flat is None or searched.gaps or not has_room:
         return checked, searched
     models = checked.setup.models
-    notes = {name: _FLAT_NOTE for name in models if differenced.models[name] is not models[name]}
+    notes = {name: _FLAT_NOTE for name in models if flat.models[name] is not models[name]}
     checked = dataclasses.replace(
-        checked, setup=differenced, derivative_notes={**checked.derivative_notes, **notes}
+        checked, setup=flat, derivative_notes={**checked.derivative_notes, **notes}
     )
-    again = search(differenced, limits, clean, **options)
+    again = guided(flat)
     worst = {name: worst_of_each(searched.worst[name], again.worst[name]) for name in models}
     return checked, dataclasses.replace(again, worst=worst)
+
+
+def _has_gradients(setup: Setup) -> bool:
+    """Whether the oracle and all models have a VJP. Preparing a PyTorch model tests its own."""
+    return setup.oracle.has_vjp and all(
+        prepare_operator(ErrorOperator(model, setup.oracle), setup.xs).has_vjp
+        for model in setup.models.values()
+    )
 
 
 def _models_and_histories(

@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..attacks.adaptive import Adaptive
 from ..attacks.driver import fewest_solves, plan_search, run_search
-from ..attacks.gradients import GradientKind
 from ..attacks.objectives import AbstractObjective
 from ..attacks.result import AttackResult
 from ..attacks.search import Search
@@ -30,10 +29,7 @@ from .setup import Indices, Setup
 
 _SWEEP_SHARE = 0.4  # The steps at a smaller radius, as a share of those of the full attack.
 _BRIEF_STEPS = 8
-_BRIEF_SOLVES = 100  # Where a step takes many solves, a brief attack has fewer steps,
-_FEWEST_BRIEF_STEPS = 4  # but at least these.
 _MOST_BRIEF_ATTACKS = 8  # Beyond this many outputs, several share one brief attack.
-_MOST_BRIEF_ESTIMATES = 3  # The same, where a step takes many solves.
 
 
 class WorstOutput(AbstractObjective):
@@ -49,6 +45,16 @@ class WorstOutput(AbstractObjective):
     needs_target: ClassVar[bool] = True
     needs_clean: ClassVar[bool] = False
     stop_gradient: ClassVar[bool] = False
+
+    @staticmethod
+    def of_all(measure: Measure) -> WorstOutput:
+        """The largest error of any output."""
+        return WorstOutput(measure, focus=np.ones(measure.count, bool))
+
+    def in_groups(self, most_groups: int) -> list[WorstOutput]:
+        """One objective for each output, or for each group if there are more than so many."""
+        groups = np.arange(self.measure.count) % most_groups
+        return [trees.replace(self, focus=groups == group) for group in np.unique(groups)]
 
     def __call__(self, current: Evaluation, clean: Evaluation | None) -> Float[Array, ""]:
         errors = self.measure(current.prediction, current.target)
@@ -78,7 +84,7 @@ def plan_searches(
 ) -> Searches:
     """The searches of one model. `steps` and `max_solves` are those of its full attack."""
     error = prepare_operator(ErrorOperator(model, setup.oracle, judge.output_scale), setup.xs)
-    objective = WorstOutput(judge.measure, focus=np.ones(judge.measure.count, bool))
+    objective = WorstOutput.of_all(judge.measure)
     size = num_floats(setup.xs)
     shortest_solves = fewest_solves(error, objective, size=size)
     search = plan_search(
@@ -92,19 +98,14 @@ def plan_searches(
         history=True,
     )
 
-    step_solves = max(search.landscape.solves, 1)
-    brief_steps = int(np.clip(_BRIEF_SOLVES // step_solves, _FEWEST_BRIEF_STEPS, _BRIEF_STEPS))
-    most_groups = _MOST_BRIEF_ATTACKS if step_solves == 1 else _MOST_BRIEF_ESTIMATES
-    groups = np.arange(judge.measure.count) % most_groups
     brief = []
-    for group in np.unique(groups):
-        focused = trees.replace(objective, focus=groups == group)
+    for focused in objective.in_groups(_MOST_BRIEF_ATTACKS):
         landscape = trees.replace(search.landscape, objective=focused)
-        brief.append(trees.replace(search, landscape=landscape).stopping_after(brief_steps))
+        brief.append(trees.replace(search, landscape=landscape).stopping_after(_BRIEF_STEPS))
     return Searches(
         brief=tuple(brief),
         full=search.stopping_after(search.steps),
-        sweep=search.stopping_after(max(round(_SWEEP_SHARE * search.steps), brief_steps)),
+        sweep=search.stopping_after(max(round(_SWEEP_SHARE * search.steps), _BRIEF_STEPS)),
         shortest_solves=shortest_solves,
     )
 
@@ -142,13 +143,8 @@ def run(
 
 
 def _without_harmless_flatness(result: AttackResult) -> Int[np.ndarray, " samples"]:
-    """The statuses, but `OK` where a gradient of zero is the truth.
-
-    So it is if the error is zero. And finite differences see whatever slope there is, while the
-    random changes look for the steps that a flat error may have.
-    """
-    is_true = (result.objective == 0) | (result.gradient is GradientKind.FINITE_DIFFERENCE)
-    harmless = (result.status == Status.NO_GRADIENT) & is_true
+    """The statuses, but `OK` where the error is zero, so that a gradient of zero is the truth."""
+    harmless = (result.status == Status.NO_GRADIENT) & (result.objective == 0)
     return np.where(harmless, np.int32(Status.OK), result.status)
 
 

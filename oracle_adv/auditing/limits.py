@@ -53,6 +53,7 @@ class Limits:
         self.skipped: list[str] = []
         self._recorded_solves = 0
         self._reference_calls = 0
+        self._reserved_solves = 0
         self._has_searched = False
         self._start = time.perf_counter()
         self._mesh = as_mesh(devices)
@@ -103,7 +104,16 @@ class Limits:
             solves_in_time = math.inf
         else:
             solves_in_time = seconds_left / self.seconds_per_solve
-        return min(self.solves_within_count(), solves_in_time)
+        return min(self.solves_within_count(), solves_in_time) - self._reserved_solves
+
+    @contextlib.contextmanager
+    def reserving(self, solves: int) -> Iterator[None]:
+        """A block in which `solves_left` holds back so many solves, for a later stage."""
+        self._reserved_solves = solves
+        try:
+            yield
+        finally:
+            self._reserved_solves = 0
 
     def start_stage(self, stage: str, solves: float, *, compiles: bool = True) -> bool:
         """Whether a stage of this many solves fits. If it does not, it is listed as skipped."""

@@ -65,7 +65,7 @@ class Outcomes:
             scores=scores,
             clean=clean.norms,
             sweep=sweep.attacks,
-            has_whole_gradient=self.searched.has_whole_gradient[name],
+            search=self.searched.ends[name],
             derivative_note=self.checked.derivative_notes.get(name, ""),
             verification=None if verified is None else verified.norms,
             jacobian_error=self.metrics.jacobian_errors.get(name),

@@ -40,6 +40,12 @@ class Plan:
     attack_solves: int | None
     solves: int
 
+    def attack_gaps(self, wanted: int) -> list[str]:
+        """A sentence if the attacks are too short or too few for a pass."""
+        if self.attack_solves is None and self.attacked >= min(wanted, FEWEST_ATTACKED):
+            return []
+        return ["A limit left no room to attack the most promising inputs in full."]
+
 
 def make_plan(costs: Costs, *, available: float, num_inputs: int, samples: int) -> Plan:
     """Shares out the available solves.

@@ -5,7 +5,7 @@ import functools
 import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Int, PyTree
@@ -55,8 +55,11 @@ class Audit:
         gaps: What kept every model from passing, such as a screening that was cut short.
         oracle_check: What `check_oracle` found, or `None` if it did not run.
         dataset_check: What `check_dataset` found, or `None` if there were no stored outputs.
-        solver_noise: The oracle's relative noise, where finite differences needed it, or zero.
-        random_changes: The number of random changes that were tried at each input.
+        solver_noise: The oracle's relative noise, if it lacks a derivative, or zero.
+        random_changes: The number of random changes that were tried at each input. In a guided
+            search it is the most at any input.
+        search: `"gradient"`, or `"guided"` if the oracle or a model has no derivative.
+        search_solves: The solver calls of that search alone.
         input_scale: The change of each entry of an input that the local metrics count as 1.
         record: The constraint's settings, the key, the versions, and digests of the models.
         skipped: What a limit left out, in words.
@@ -80,6 +83,8 @@ class Audit:
     dataset_check: DatasetCheck | None
     solver_noise: float
     random_changes: int
+    search: Literal["gradient", "guided"]
+    search_solves: int
     input_scale: PyTree[np.ndarray]
     record: dict[str, Any]
     skipped: tuple[str, ...]
@@ -152,6 +157,7 @@ class Audit:
             "discrete": discrete,
             "is_design_space": self.is_design_space,
             "random_changes": self.random_changes,
+            "search": {"method": self.search, "solves": self.search_solves},
             "findings": [
                 finding(
                     name,

@@ -11,12 +11,13 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, PyTree
 
-from ..constraints.protocol import AbstractConstraint, Region, Scalar, split_rows, with_row
+from ..constraints.protocol import AbstractConstraint, Region, Scalar, Vector, split_rows, with_row
 from ..core import trees
 from ..core.batches import sample_size
 from ..execution.chunks import map_samples
+from ..learning.regions import Regions
 from ..metrics.scores import Cases, Judge, worst_of_each
 from .clean import solve
 from .limits import Limits
@@ -119,6 +120,23 @@ def sample_changes(
     return {name: cases for name, (cases,) in found.items()}
 
 
+def designed_points(
+    regions: Regions,
+    design: Design,
+    samples: Indices,
+    numbers: Int[np.ndarray, " samples"],
+    keys: Key[Array, " samples"],
+) -> Float[np.ndarray, "samples size"]:
+    """One change of each of these inputs, by its number in a shuffled order of the design.
+
+    Each input starts at its own place in that order, so that a round has changes of every kind.
+    """
+    order = np.random.default_rng(0).permutation(len(design.kinds))
+    columns = order[(samples + numbers) % len(order)]
+    moves = design.moves_at(samples)[np.arange(len(samples)), columns]
+    return regions.map(_changed_point, None, keys, design.kinds[columns], moves)
+
+
 def _changed_input(
     constraint: AbstractConstraint,
     x: PyTree[Array],
@@ -130,8 +148,14 @@ def _changed_input(
     move: Int[Array, ""],
 ) -> PyTree[Array]:
     region = Region(with_row(constraint, settings), x, radius)
+    return region.input(_changed_point(region, None, jax.random.fold_in(key, number), kind, move))
+
+
+def _changed_point(
+    region: Region, _: None, key: PRNGKeyArray, kind: Int[Array, ""], move: Int[Array, ""]
+) -> Vector:
     origin, is_free = region.origin, region.unit != 0
-    smooth_key, uniform_key = jax.random.split(jax.random.fold_in(key, number))
+    smooth_key, uniform_key = jax.random.split(key)
     uniform = jax.random.uniform(uniform_key, origin.shape, origin.dtype, minval=-1, maxval=1)
 
     free_so_far = jnp.cumsum(is_free, dtype=move.dtype)
@@ -147,9 +171,9 @@ def _changed_input(
         default=jnp.sign(uniform),
     )
     z = region.boundary(jnp.where(is_free, direction, 0))
-    if not constraint.discrete:
+    if not region.constraint.discrete:
         z = jnp.where(kind == int(Change.INSIDE), region.project(jnp.abs(uniform) * z), z)
     if region.ranged is not None:  # A design space is sampled all over, wherever x lies in it.
         anywhere = (kind != int(Change.ENTRY)) & (kind != int(Change.CORNER))
         z = jnp.where(anywhere & region.ranged, region.spread((uniform + 1) / 2), z)
-    return region.input(z)
+    return z

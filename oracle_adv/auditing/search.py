@@ -1,4 +1,4 @@
-"""The audit's search from start to end: plan it, screen all inputs, and attack the worst."""
+"""The audit's search along gradients: plan it, screen all inputs, and attack the worst."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from ..checking.model import without_derivatives
 from ..core.errors import Argument, ArgumentError
 from ..core.status import Status
 from ..metrics.scores import Cases, worst_of_each
+from ..report.findings import Ending, SearchEnd
 from .attacks import SMALLER_BUDGETS, Screening, attack_in_full, most_promising, screen
 from .clean import Clean
 from .gradient_search import Searches, as_cases, count_solves, plan_searches
@@ -18,7 +19,10 @@ from .limits import Limits
 from .plan import FEWEST_ATTACKED, Costs, Plan, make_plan, plan_attacks, solves_to_pass
 from .sampling import design_changes
 from .setup import Indices, Setup
-from .stages import NUM_VERIFIED, count_free_directions, metric_solves
+from .stages import NUM_VERIFIED, metric_solves
+
+# A search whose gradient is borrowed, or holds something constant, passes only with this margin.
+_INEXACT_MARGIN = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +30,13 @@ class Searched:
     """What the search found. Each mapping has an entry for each model.
 
     Attributes:
-        searches: The searches that were run.
+        searches: The gradient searches that were run. It is empty after a guided search.
         random_changes: The number of random changes of each screened input.
         screenings: What the screening found. It is empty if the limits left no room for it.
         attacked: The inputs that were attacked in full, in increasing order.
         attacks: The results of those attacks.
         worst: The worst case so far at or around each clean input.
-        has_whole_gradient: Whether the search knew the error's slope in every direction.
+        ends: How the search ended, and the margin that a pass needs.
         gaps: Where a limit cut the search too short for a pass, in sentences.
     """
 
@@ -42,8 +46,13 @@ class Searched:
     attacked: Indices
     attacks: Mapping[str, AttackResult]
     worst: Mapping[str, Cases]
-    has_whole_gradient: Mapping[str, bool]
+    ends: Mapping[str, SearchEnd]
     gaps: tuple[str, ...]
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether a stand-in guided the search, and not a gradient."""
+        return not self.searches
 
 
 def search(
@@ -117,12 +126,11 @@ def search(
         worst[name] = worst_of_each(worst[name], as_cases(judge, attacked, result))
 
     screened = max((len(screening.status) for screening in screenings.values()), default=0)
-    limits.skipped += _left_out(plan, screened, num_inputs, len(attacked), wanted)
-    gaps = []
-    if screened < num_inputs or len(clean.cases[next(iter(worst))].sample) < setup.num_inputs:
-        gaps.append(f"A limit cut the screening short, at {screened} of {setup.num_inputs} inputs.")
-    if plan.attack_solves is not None or len(attacked) < min(wanted, FEWEST_ATTACKED):
-        gaps.append("A limit left no room to attack the most promising inputs in full.")
+    limits.skipped += left_out(screened, num_inputs, len(attacked), wanted)
+    if plan.attack_solves is not None:
+        limits.skipped.append(f"the full search: each input had {plan.attack_solves} solves")
+    done = dataclasses.replace(plan, attacked=len(attacked))
+    gaps = clean.screening_gaps(screened, setup.num_inputs) + done.attack_gaps(wanted)
     if gaps and calls_to_pass > limits.max_solves:
         gaps.append(f"A search that can pass takes about {calls_to_pass:,} solves.")
     return Searched(
@@ -132,10 +140,7 @@ def search(
         attacked=attacked,
         attacks=attacks,
         worst=worst,
-        has_whole_gradient={
-            name: _has_whole_gradient(setup, each, clean.solved[0])
-            for name, each in searches.items()
-        },
+        ends={name: _end_of(result) for name, result in attacks.items()},
         gaps=tuple(gaps),
     )
 
@@ -160,27 +165,23 @@ def _check_one_attack_fits(limits: Limits, costs: Costs) -> None:
         )
 
 
-def _left_out(plan: Plan, screened: int, num_inputs: int, attacked: int, wanted: int) -> list[str]:
-    left_out = []
+def left_out(screened: int, num_inputs: int, attacked: int, wanted: int) -> list[str]:
+    """The inputs that a limit kept from the screening and from the attack, in words."""
+    stages = []
     if screened < num_inputs:
-        left_out.append(f"the screening of {num_inputs - screened} of {num_inputs} inputs")
+        stages.append(f"the screening of {num_inputs - screened} of {num_inputs} inputs")
     if attacked < wanted:
-        left_out.append(f"the attack on {wanted - attacked} of {wanted} inputs")
-    if plan.attack_solves is not None:
-        left_out.append(f"the full search: each input had {plan.attack_solves} solves")
-    return left_out
+        stages.append(f"the attack on {wanted - attacked} of {wanted} inputs")
+    return stages
 
 
-def _has_whole_gradient(setup: Setup, searches: Searches, index: int) -> bool:
-    landscape = searches.full.landscape
-    if landscape.kind is GradientKind.FINITE_DIFFERENCE:
-        return (
-            count_free_directions(setup, index, up_to=landscape.directions) <= landscape.directions
-        )
-    return landscape.kind is GradientKind.EXACT
+def _end_of(result: AttackResult) -> SearchEnd:
+    assert result.history is not None
+    margin = 1.0 if result.gradient is GradientKind.EXACT else _INEXACT_MARGIN
+    return SearchEnd(Ending.LAST_STEP, margin=margin, rounds=result.history.error.shape[1])
 
 
-def with_flat_models_differenced(setup: Setup, searched: Searched) -> Setup | None:
+def without_flat_derivatives(setup: Setup, searched: Searched) -> Setup | None:
     """The setup without the derivative of each model that had none at some input, if any had."""
     models = dict(setup.models)
     for name, screening in searched.screenings.items():

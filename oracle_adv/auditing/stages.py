@@ -103,7 +103,7 @@ def count_free_directions(setup: Setup, index: int, *, up_to: int) -> int:
     """
     constraint, x = setup.constraint_at(index), setup.inputs_at(index)
     changes, has_steps = call_compiled(_allowed_changes, constraint, x, 2 * up_to + 2)
-    if has_steps:  # No finite difference shows what a flip or another category would do.
+    if has_steps:  # Each entry that can flip or change its category is a direction of its own.
         return sum(map(np.count_nonzero, jax.tree.leaves(input_scale_at(setup, index))))
     return int(np.linalg.matrix_rank(np.asarray(changes), rtol=_RANK_TOLERANCE))
 

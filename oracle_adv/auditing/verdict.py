@@ -15,14 +15,10 @@ from ..core import trees
 from ..core.output_errors import Measure
 from ..core.status import Status
 from ..report.figures import name_of_worst_output
-from ..report.findings import ModelAudit
+from ..report.findings import Ending, ModelAudit
 from ..report.numbers import error_text
 
 Outcome = Literal["pass", "fail", "undecided"]
-
-# A search that has only an estimate of the gradient, in some of the directions, has been seen to
-# find as little as a third of the worst error. It passes only with this margin to spare.
-ESTIMATE_MARGIN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +48,7 @@ def judge_model(
     """The verdict on one model, given the gaps that all models of the audit share."""
     model = "the model" if name == "model" else name
     overflows = _overflows(model, found)
-    gaps = (*gaps, *_failed_searches(model, found))
+    gaps = (*gaps, *_failed_searches(model, found), *_unfinished(model, found, max_error))
     largest = largest_error(found)
     worst_error = math.inf if overflows or gaps else largest
 
@@ -76,11 +72,12 @@ def judge_model(
     if gaps:
         return Verdict("undecided", gaps, worst_error)
     within = f"The worst error of {model} is {show(largest)}, and the limit is {show(max_error)}."
-    if not found.has_whole_gradient and ESTIMATE_MARGIN * largest > max_error:
+    margin = found.search.margin
+    if margin * largest > max_error:
         weak = (
-            "But the search had no exact gradient, and may have missed much. Such a search passes "
-            f"only below {show(max_error / ESTIMATE_MARGIN)}. Give the solver a `vjp`, or allow "
-            "fewer directions of change, as `DataBall(xs, directions=...)` does."
+            "But the search had no exact gradient, and may have missed a larger error. Such a "
+            f"search passes only below {show(max_error / margin)}. Improve the model, or give it "
+            "and the solver exact derivatives."
         )
         return Verdict("undecided", (within, weak), worst_error)
     return Verdict("pass", (within,), worst_error)
@@ -143,6 +140,21 @@ def _errors_above(max_error: float, model: str, found: ModelAudit, measure: Meas
             f"Against the more accurate reference, the error of {model} is "
             f"{show(np.nanmax(against_reference.errors))}, and the limit is {show(max_error)}. The "
             "oracle itself is not accurate enough."
+        ]
+    return []
+
+
+def _unfinished(model: str, found: ModelAudit, max_error: float | None) -> list[str]:
+    """The gap that a guided search leaves if it ends before it has levelled off."""
+    ending, rounds = found.search.ending, found.search.rounds
+    if ending is Ending.SOLVER_FAILED:
+        return [f"The oracle failed at most of the changed inputs in the search of {model}."]
+    if ending is Ending.CUT_SHORT:
+        return [f"A limit cut the search of {model} short, before it had levelled off."]
+    if ending is Ending.STILL_RISING and max_error is not None:
+        return [
+            f"The search of {model} had not levelled off after {rounds} solves at each input. "
+            "Allow more solves for each input."
         ]
     return []
 

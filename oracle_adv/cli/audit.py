@@ -40,6 +40,7 @@ def audit(
     suites: list[str] | None = None,
     attacked: int = 32,
     steps: int | None = None,
+    solves_per_input: int = 256,
     max_seconds: float | None = None,
     max_solves: int | None = None,
     skip_check: bool = False,
@@ -68,7 +69,8 @@ def audit(
         output_weights: A .npy file or module:name, with the weight of each entry of an output.
         suites: A benchmark's shifted suites to measure, such as paper and broad.
         attacked: How many of the most promising inputs to attack in full. All are screened.
-        steps: The number of steps of each attack.
+        steps: The number of steps of each attack that follows gradients.
+        solves_per_input: The most solves at each attacked input, where there is no gradient.
         max_seconds: A limit on the time.
         max_solves: A limit on the solver calls.
         skip_check: Do not test the derivatives of the oracle and the models first.
@@ -96,6 +98,7 @@ def audit(
         constraint="--radius",
         samples="--attacked",
         steps="--steps",
+        solves_per_input="--solves-per-input",
         max_error="--max-error",
         measure="--measure",
         output_mask="--output-mask",
@@ -130,6 +133,7 @@ def audit(
             suites=shifted_suites,
             samples=attacked,
             steps=steps,
+            solves_per_input=solves_per_input,
             max_seconds=max_seconds,
             max_solves=max_solves,
             reference=reference_oracle,

@@ -11,8 +11,9 @@ There are three moves, and each gets a share of the solves that follows what it 
 """
 
 import enum
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -87,30 +88,48 @@ class Climbing:
         trials: The solves so far. The caller adds each proposal to them before it takes the next.
         earlier: More pairs to learn from, if there are any.
         key: A random key.
+        scale: Divides one output while the network learns. It may be `None`.
+        aims: The objectives that climbs from random points take in turn.
     """
 
-    def __init__(self, model: Callable, trials: Trials, earlier: Pairs | None, key: PRNGKeyArray):
-        self._trials, self._regions = trials, trials.regions
+    def __init__(
+        self,
+        model: Callable,
+        trials: Trials,
+        earlier: Pairs | None,
+        key: PRNGKeyArray,
+        *,
+        scale: PyTree,
+        aims: Sequence[AbstractObjective],
+    ):
+        reads_input = tasks.model_reads_input(trials.error.oracle)
+        self._is_blank = not reads_input  # Such a network knows nothing of the model.
+        self._aims = itertools.cycle(aims)
+        self.turn_to(trials)
         self._key, network_key = jax.random.split(key)
         self._rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
         solved = [Pairs.of(trial.evaluation) for trial in trials.recent]
-        reads_input = tasks.model_reads_input(trials.error.oracle)
         self._learner = Learner.for_model(
             model,
             self._predict_nearby if reads_input else None,
             trees.concatenate(solved),
-            trees.take(trials.clean.evaluation.scale, 0),
+            scale,
             has_vjp=trials.error.model.has_vjp,
             key=network_key,
             rng=self._rng,
             chunk_size=self._regions.chunk_size,
         )
-        self._is_blank = not reads_input  # Such a network knows nothing of the model.
         self._has_earlier = earlier is not None
         for pairs in solved if earlier is None else [earlier, *solved]:
             self._learner.add(pairs)
-        self._learned_at = 0
+        self._num_points, self._learned_at = len(trials) * len(self._regions), 0
+
+    def turn_to(self, trials: Trials) -> None:
+        """Goes on with the same network around other inputs, whose rounds so far it knows."""
+        self._trials, self._regions, self._rounds_seen = trials, trials.regions, len(trials)
+        opening = (_Move.EXPLORE,) if self._is_blank else (_Move.EXPLORE, _Move.REFINE)
+        self._schedule = _Schedule(opening)
         self._mirror_at = math.inf if self._regions.constraint.discrete else _OPENING
         self._predicted: list[tuple[Trial, np.ndarray]] = []
         self._reach = {
@@ -119,17 +138,26 @@ class Climbing:
         }
 
     def proposals(self, max_rounds: int) -> Iterator[Points]:
-        """The points of each round, until there have been `max_rounds` in all."""
-        opening = (_Move.EXPLORE,) if self._is_blank else (_Move.EXPLORE, _Move.REFINE)
-        trials, schedule = self._trials, _Schedule(opening)
+        """The points of each round, until there have been `max_rounds` in all.
+
+        Once these are solved, the caller may add rounds of its own, and then ask for more.
+        """
+        trials, schedule = self._trials, self._schedule
+        self._take_new_rounds()
         while len(trials) < max_rounds:
             rounds, before = len(trials), trials.best.value
             move = schedule.choose(rounds, max_rounds - rounds)
             for zs in self._rounds_of(move):
                 yield zs
-                self._learner.add(Pairs.of(trials.recent[-1].evaluation))
+                self._take_new_rounds()
             gain = np.nansum(trials.best.value - before, dtype=float)
             schedule.record(move, gain, solves=len(trials) - rounds)
+
+    def _take_new_rounds(self) -> None:
+        for trial in self._trials.since(self._rounds_seen):
+            self._learner.add(Pairs.of(trial.evaluation))
+            self._num_points += len(self._regions)
+        self._rounds_seen = len(self._trials)
 
     def _rounds_of(self, move: _Move) -> Iterator[Points]:
         if move is _Move.PROBE:
@@ -155,11 +183,11 @@ class Climbing:
             self._adapt_reach(move)
 
     def _learn_if_due(self) -> None:
-        if len(self._trials) < _GROWTH * self._learned_at:
+        if self._num_points < _GROWTH * self._learned_at:
             return
         has_backlog = self._has_earlier and self._learned_at == 0
         self._learner.learn(_UPDATES * (4 if has_backlog else 1), self._rng)
-        self._learned_at = len(self._trials)
+        self._learned_at = self._num_points
         self._predicted = []
 
     def _climb(self, move: _Move, stand_in: StandIn | None) -> Points:
@@ -167,7 +195,7 @@ class Climbing:
         reach = self._reach.get(move, np.full(len(self._regions), _REACH_BOUNDS[1]))
         return self._regions.map(
             _climb,
-            (stand_in, self._trials.objective),
+            (stand_in, next(self._aims) if move is _Move.EXPLORE else self._trials.objective),
             self._trials.best,
             self._corrections(with_network=stand_in is not None),
             explores,

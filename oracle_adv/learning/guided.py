@@ -1,6 +1,6 @@
 """`guided_attack`: an attack that learns from every solve where to spend the next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from ..attacks.gradients import GradientKind
 from ..attacks.objectives import AbstractObjective, Discrepancy, value_of
 from ..attacks.result import AttackResult
 from ..constraints.product import Constraints, as_constraint
@@ -36,6 +35,8 @@ from .regions import Regions
 from .screening import MOST_ENTRIES, Screening
 from .stand_in import can_train
 from .trials import Trials, rows_where
+
+type Guide = Screening | Climbing
 
 _DEFAULT_ROUNDS = 16
 # An earlier input is in a region if projecting it moves it by this share or less.
@@ -117,7 +118,7 @@ def guided_attack(
                 show(len(trials) / rounds, solves=int(trials.num_solves.sum()))
                 if not trials.active.any():
                     break
-    return _result(trials)
+    return jax.device_put(trials.result())
 
 
 def _count_rounds(oracle: AbstractOracle, max_solves: int | None) -> int:
@@ -173,21 +174,50 @@ def _proposals(
     first_key, guide_key = jax.random.split(key)
     zs = regions.random_points(sample_keys(first_key, len(regions)))
     if earlier is not None:
-        known, is_better = regions.map(
-            _best_earlier, (earlier, trials.objective), trials.clean.value
-        )
-        # Where regions overlap, only one sample starts from each earlier point.
-        _, first_users = np.unique(np.where(is_better, known.row, -1), return_index=True)
-        is_first = np.isin(np.arange(len(regions)), first_users)
-        zs = rows_where(is_better & is_first, known.z, zs)
+        known, is_better = best_earlier_points(trials, earlier)
+        zs = rows_where(is_better, known, zs)
     yield zs
 
     if len(trials) < rounds:
         pairs = None if earlier is None else Pairs.of(earlier)
-        if _screens(trials.error.oracle, regions.xs):
-            yield from Screening(trials, pairs, guide_key).proposals(rounds)
-        else:
-            yield from Climbing(model, trials, pairs, guide_key).proposals(rounds)
+        yield from choose_guide(model, trials, pairs, guide_key).proposals(rounds)
+
+
+def choose_guide(
+    model: Callable,
+    trials: Trials,
+    earlier: Pairs | None,
+    key: PRNGKeyArray,
+    *,
+    scale: PyTree = None,
+    aims: Sequence[AbstractObjective] = (),
+) -> Guide:
+    """What proposes the next points: a Gaussian process for few entries, and otherwise a network.
+
+    Args:
+        model: The user's model.
+        trials: The solves so far, with at least one round of changed inputs.
+        earlier: More pairs to learn from, if there are any.
+        key: A random key.
+        scale: Divides one output while the stand-in learns. The default is the `output_scale`.
+        aims: Objectives that fresh climbs take in turn. The default is that of the trials.
+    """
+    if scale is None:
+        scale = trees.take(trials.clean.evaluation.scale, 0)
+    if _screens(trials.error.oracle, trials.regions.xs):
+        return Screening(trials, earlier, key, scale=scale)
+    return Climbing(model, trials, earlier, key, scale=scale, aims=aims or [trials.objective])
+
+
+def best_earlier_points(
+    trials: Trials, earlier: Evaluation
+) -> tuple[Float[np.ndarray, "batch size"], Bool[np.ndarray, " batch"]]:
+    """The best earlier input in each region, and whether it beats the best point so far."""
+    shared = (earlier, trials.objective)
+    known, is_better = trials.regions.map(_best_earlier, shared, trials.best.value)
+    # Where regions overlap, only one sample starts from each earlier point.
+    _, first_users = np.unique(np.where(is_better, known.row, -1), return_index=True)
+    return known.z, is_better & np.isin(np.arange(len(is_better)), first_users)
 
 
 class _Earlier(NamedTuple):
@@ -196,9 +226,9 @@ class _Earlier(NamedTuple):
 
 
 def _best_earlier(
-    region: Region, shared: tuple[Evaluation, AbstractObjective], clean_value: Array
+    region: Region, shared: tuple[Evaluation, AbstractObjective], to_beat: Array
 ) -> tuple[_Earlier, Bool[Array, ""]]:
-    """The earlier input in this region with the largest objective, and whether it beats x."""
+    """The earlier input in this region with the largest objective, and if it beats a value."""
     earlier, objective = shared
 
     def value_inside(evaluation: Evaluation) -> Array:
@@ -211,25 +241,4 @@ def _best_earlier(
     values = jax.lax.map(value_inside, earlier)
     index = jnp.argmax(values)
     z = region.locate(jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], earlier.input))
-    return _Earlier(index, z), values[index] > clean_value
-
-
-def _result(trials: Trials) -> AttackResult:
-    best, clean = trials.best, trials.clean
-    result = AttackResult(
-        inputs=best.evaluation.input,
-        model_inputs=best.evaluation.model_input,
-        labels=best.evaluation.target,
-        predictions=best.evaluation.prediction,
-        error=best.error,
-        clean_error=clean.error,
-        target_norm=best.target_norm,
-        clean_target_norm=clean.target_norm,
-        objective=best.value,
-        status=trials.status,  # pyright: ignore
-        num_solves=trials.num_solves,  # pyright: ignore
-        num_rejected=trials.num_rejected,  # pyright: ignore
-        history=trials.history(),
-        gradient=GradientKind.LEARNED,
-    )
-    return jax.device_put(result)
+    return _Earlier(index, z), values[index] > to_beat

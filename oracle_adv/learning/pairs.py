@@ -1,6 +1,7 @@
 """Solved pairs with the model's predictions, and those that the user or a store already has."""
 
 import collections
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -73,7 +74,12 @@ def check_given_pairs(given: Any, error: ErrorOperator, xs: PyTree) -> tuple | N
 
 
 def earlier_evaluations(
-    error: ErrorOperator, given: tuple | None, clean: Evaluation, *, chunk_size: int | None
+    error: ErrorOperator,
+    given: tuple | None,
+    clean: Evaluation,
+    *,
+    chunk_size: int | None,
+    stored: Iterable[tuple] | None = None,
 ) -> Evaluation | None:
     """The model at the pairs of the user and of the oracle's store. It solves nothing.
 
@@ -84,14 +90,16 @@ def earlier_evaluations(
         given: From `check_given_pairs`.
         clean: The evaluations at the clean inputs, whose shapes the pairs must have.
         chunk_size: How many pairs one core takes at once.
+        stored: Which pairs of the store to take. The default is all.
     """
     like = (clean.input, clean.target)
     sample = trees.take(like, 0)
     most = max(1, min(_MOST_PAIRS, _MOST_ENTRIES // sample_size(like)))
 
     batches = []
-    if stored := collections.deque(stored_pairs(error.oracle, sample), maxlen=most):
-        batches.append(trees.stack(stored))
+    stored = stored_pairs(error.oracle, sample) if stored is None else stored
+    if latest := collections.deque(stored, maxlen=most):
+        batches.append(trees.stack(latest))
     if given is not None:
         _check_like(given[1], clean.target, "outputs")
         batches.append(given)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Key, PRNGKeyArray, PyTree
 from ..constraints.protocol import AbstractConstraint, Region, Scalar, Vector, split_rows, with_row
 from ..core import trees
 from ..execution.chunks import map_samples
+from ..execution.devices import Devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +24,14 @@ class Regions:
         xs: The clean inputs.
         radii: The radius of each.
         chunk_size: How many samples one core takes at once, or `None` for the default.
+        devices: To share the samples between, or `None` for one.
     """
 
     constraint: AbstractConstraint
     xs: PyTree[np.ndarray]
     radii: Float[np.ndarray, " batch"]
     chunk_size: int | None
+    devices: Devices = None
 
     def __len__(self) -> int:
         return len(self.radii)
@@ -47,6 +50,7 @@ class Regions:
             rows,
             *rest,
             chunk_size=self.chunk_size,
+            devices=self.devices,
             fixed_size=True,
             on_host=True,
         )

@@ -36,6 +36,8 @@ _GENERATIONS = 4
 _MOST_PAIRS = 1024  # The process knows so many of the latest pairs,
 _MOST_FITTED = 256  # and its kernel is fitted to so many of those.
 _GROWTH = 1.25  # The kernel is fitted again when the pairs have grown by this factor.
+_OPENING = 16  # After so many rounds, the process learns the solver's output at least
+_DOUBT_EVERY = 3  # once in so many.
 _OPTIMISM = (3.0, 1.0, 2.0, 0.0)  # In standard deviations, for one round after another.
 
 
@@ -55,7 +57,7 @@ class ProcessStandIn:
         size = region.origin.size
         # By the share of the model's prediction that is taken off the solver's output.
         self._kernels = {0.0: Kernel.initial(size), 1.0: Kernel.initial(size)}
-        self._share = 1.0
+        self._share = self._likelier_share = 1.0
         self._spreads = np.ones(size)
         self._process: GaussianProcess | None = None
         self._failures = np.zeros((0, size))
@@ -84,8 +86,12 @@ class ProcessStandIn:
         to_failure = cdist(features, self._failures / self._spreads).min(axis=1)
         return to_failure < cdist(features, solved / self._spreads).min(axis=1)
 
-    def learn(self, rng: np.random.Generator) -> None:
-        """Conditions the process on the pairs so far."""
+    def learn(self, rng: np.random.Generator, *, doubts_model: bool = False) -> None:
+        """Conditions the process on the pairs so far.
+
+        With `doubts_model` it learns the solver's output, even if the error is easier to predict.
+        Only then does a step or a spike of the model stand out where no solve has been yet.
+        """
         latest = trees.take(trees.concatenate(self._batches), slice(-_MOST_PAIRS, None))
         self._batches = [latest]
         features, predictions, targets = latest
@@ -99,7 +105,8 @@ class ProcessStandIn:
                 outputs = (targets - share * predictions)[rows] / self._divisors
                 scaled = features[rows] / self._spreads
                 self._kernels[share], costs[share] = kernel.fitted(scaled, outputs)
-            self._share = min(costs, key=costs.__getitem__)
+            self._likelier_share = min(costs, key=costs.__getitem__)
+        self._share = 0.0 if doubts_model else self._likelier_share
         self._process = GaussianProcess(
             self._kernels[self._share],
             features / self._spreads,
@@ -137,32 +144,44 @@ class Screening:
         trials: The solves so far. The caller adds each proposal to them before it takes the next.
         earlier: More pairs to learn from, if there are any.
         key: A random key.
+        scale: Divides one output while the kernel is fitted. It may be `None`.
     """
 
-    def __init__(self, trials: Trials, earlier: Pairs | None, key: PRNGKeyArray):
-        self._trials, self._regions, self._key = trials, trials.regions, key
+    def __init__(self, trials: Trials, earlier: Pairs | None, key: PRNGKeyArray, *, scale: PyTree):
+        self._trials, self._regions, self._rounds_seen = trials, trials.regions, 0
+        self._key = key
         self._rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        scale = trees.take(trials.clean.evaluation.scale, 0)
         self._stand_in = ProcessStandIn(self._regions.first(), scale)
         self._tried: set[bytes] = set()
         if earlier is not None:
             self._stand_in.add(earlier)
-        for trial in trials.recent:
-            self._stand_in.add(Pairs.of(trial.evaluation))
-            self._tried.update(row.tobytes() for row in rows_of(trial.evaluation.input))
+        self._take_new_rounds()
+
+    def turn_to(self, trials: Trials) -> None:
+        """Goes on with the same process around other inputs, whose rounds so far it knows."""
+        self._trials, self._regions, self._rounds_seen = trials, trials.regions, len(trials)
 
     def proposals(self, max_rounds: int) -> Iterator[Float[np.ndarray, "batch size"]]:
-        """The points of each round, until there have been `max_rounds` in all."""
-        trials = self._trials
-        while len(trials) < max_rounds:
-            self._stand_in.learn(self._rng)
+        """The points of each round, until there have been `max_rounds` in all.
+
+        Once these are solved, the caller may add rounds of its own, and then ask for more.
+        """
+        self._take_new_rounds()
+        while (rounds := len(self._trials)) < max_rounds:
+            doubts_model = rounds >= _OPENING and rounds % _DOUBT_EVERY == 0
+            self._stand_in.learn(self._rng, doubts_model=doubts_model)
             # The last round has no use for what it learns, so it has no optimism.
-            yield self._choose(_OPTIMISM[(len(trials) - max_rounds) % len(_OPTIMISM)])
-            evaluation = trials.recent[-1].evaluation
+            yield self._choose(_OPTIMISM[(rounds - max_rounds) % len(_OPTIMISM)])
+            self._take_new_rounds()
+
+    def _take_new_rounds(self) -> None:
+        for trial in self._trials.since(self._rounds_seen):
+            evaluation = trial.evaluation
+            has_failed = self._trials.active & (evaluation.status != 0)
             self._stand_in.add(Pairs.of(evaluation))
-            self._stand_in.avoid(
-                trees.take(evaluation.input, trials.active & (evaluation.status != 0))
-            )
+            self._stand_in.avoid(trees.take(evaluation.input, has_failed))
+            self._tried.update(row.tobytes() for row in rows_of(evaluation.input))
+        self._rounds_seen = len(self._trials)
 
     def _choose(self, optimism: float) -> Float[np.ndarray, "batch size"]:
         """The most promising new point of each region, from a short evolutionary search."""

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..attacks.gradients import GradientKind
 from ..attacks.history import Record, history_of, mark_undefined_angles
 from ..attacks.objectives import AbstractObjective, value_of
-from ..attacks.result import AttackHistory
+from ..attacks.result import AttackHistory, AttackResult
 from ..constraints.protocol import Region, Scalar, Vector
 from ..core import trees
-from ..core.status import Status
+from ..core.status import Solution, Status
 from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, Evaluation
+from ..oracles.labels import Labelled
 from .regions import Regions
 
 REMEMBERED_ROUNDS = 64
@@ -34,6 +36,8 @@ class Trial(eqx.Module):
 class Trials:
     """Solves one point for each sample at a time, which is a *round*. The first is the clean input.
 
+    If the clean inputs are solved already, pass their pairs as `solved`.
+
     Attributes:
         regions: The allowed points.
         error: The model and the oracle.
@@ -47,7 +51,13 @@ class Trials:
     """
 
     def __init__(
-        self, regions: Regions, error: ErrorOperator, objective: AbstractObjective, *, history: bool
+        self,
+        regions: Regions,
+        error: ErrorOperator,
+        objective: AbstractObjective,
+        *,
+        history: bool,
+        solved: Labelled | None = None,
     ):
         self.regions, self.error, self.objective = regions, error, objective
         self.recent: collections.deque[Trial] = collections.deque(maxlen=REMEMBERED_ROUNDS)
@@ -55,7 +65,11 @@ class Trials:
         self._records: list[Record] = []
         self.active = np.ones(len(regions), bool)
 
-        self.clean = self.best = self._solve(regions.map(_origin, None))
+        if solved is None:
+            self.clean = self._solve(regions.map(_origin, None))
+        else:
+            self.clean = self._recall(regions.xs, solved)
+        self.best = self.clean
         self.improved = np.zeros(len(regions), bool)
         self.active = (self.clean.evaluation.status == 0) & (regions.radii > 0)
 
@@ -64,12 +78,47 @@ class Trials:
 
     def add(self, zs: Float[np.ndarray, "batch size"]) -> None:
         """Solves a point for each active sample, and keeps it if it is the best so far."""
-        trial = self._solve(zs)
+        self._keep_best(self._solve(zs))
+
+    def add_solved(self, inputs: PyTree[np.ndarray], solved: Labelled) -> None:
+        """Like `add`, for an allowed input of each sample that is solved already."""
+        self._keep_best(self._recall(inputs, solved))
+
+    def since(self, rounds: int) -> list[Trial]:
+        """The rounds after the first so many, as far as they are remembered."""
+        return list(self.recent)[max(len(self.recent) - (len(self) - rounds), 0) :]
+
+    def result(self) -> AttackResult:
+        """The best points so far, as NumPy arrays."""
+        best, clean = self.best, self.clean
+        return AttackResult(
+            inputs=best.evaluation.input,
+            model_inputs=best.evaluation.model_input,
+            labels=best.evaluation.target,
+            predictions=best.evaluation.prediction,
+            error=best.error,
+            clean_error=clean.error,
+            target_norm=best.target_norm,
+            clean_target_norm=clean.target_norm,
+            objective=best.value,
+            status=self.status,  # pyright: ignore
+            num_solves=self.num_solves,  # pyright: ignore
+            num_rejected=self.num_rejected,  # pyright: ignore
+            history=self.history(),
+            gradient=GradientKind.LEARNED,
+        )
+
+    def _keep_best(self, trial: Trial) -> None:
         status = np.asarray(trial.evaluation.status)
         breaks_model = self.active & (status == Status.MODEL_NONFINITE)
         self.improved = self.active & (status == 0) & np.greater(trial.value, self.best.value)
         self.best = rows_where(self.improved | breaks_model, trial, self.best)
         self.active = self.active & ~breaks_model
+
+    @property
+    def values(self) -> Float[np.ndarray, "batch rounds"]:
+        """The objective at each point. It is NaN where the solve failed or was not made."""
+        return np.stack([record.value for record in self._records], axis=1)
 
     @property
     def num_solves(self) -> Int[np.ndarray, " batch"]:
@@ -108,7 +157,14 @@ class Trials:
         return np.where(statuses == Status.MODEL_NONFINITE, 0, statuses)
 
     def _solve(self, zs: Float[np.ndarray, "batch size"]) -> Trial:
-        trial = self.regions.map(_solve_at, (self.error, self.objective), zs, self.active)
+        shared = (self.error, self.objective)
+        return self._note(self.regions.map(_solve_at, shared, zs, self.active))
+
+    def _recall(self, inputs: PyTree[np.ndarray], solved: Labelled) -> Trial:
+        shared = (self.error, self.objective)
+        return self._note(self.regions.map(_recall_at, shared, inputs, solved))
+
+    def _note(self, trial: Trial) -> Trial:
         self.recent.append(trial)
         self._records.append(
             Record(
@@ -144,7 +200,23 @@ def _solve_at(
 ) -> Trial:
     error, objective = shared
     x: PyTree[Array] = trees.where(jnp.any(z != 0), region.input(z), region.x)
-    evaluation = error(trees.nan_unless(active, x))
+    return _trial(z, error(trees.nan_unless(active, x)), objective)
+
+
+def _recall_at(
+    region: Region,
+    shared: tuple[ErrorOperator, AbstractObjective],
+    x: PyTree[Array],
+    pair: Labelled,
+) -> Trial:
+    error, objective = shared
+    evaluation = error.against(pair.model_inputs, Solution(pair.labels, pair.status))
+    is_changed = jnp.any(trees.flatten(x) != trees.flatten(region.x))
+    z = jnp.where(is_changed, region.locate(x), region.origin)
+    return _trial(z, trees.replace(evaluation, input=x), objective)
+
+
+def _trial(z: Vector, evaluation: Evaluation, objective: AbstractObjective) -> Trial:
     return Trial(
         z=z,
         value=value_of(objective, evaluation),

@@ -72,6 +72,7 @@ def summarise(found: ModelAudit, subject: Subject) -> Figures:
         "suites": {name: _suite_figures(found, name) for name in found.suites},
         "outputs": _output_figures(found, subject.measure),
         "worst_cases": _worst_cases(found, subject),
+        "search": dataclasses.asdict(found.search) | {"ending": str(found.search.ending)},
         "derivative_note": found.derivative_note,
     }
     if scores.random is not None and scores.screened is not None:

@@ -1,6 +1,7 @@
 """One model's part of an audit: all that was measured, as arrays."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,6 +19,41 @@ from ..metrics.scores import Cases, Scores
 from ..metrics.suites import SuiteError
 from ..metrics.sweep import BudgetSweep
 from ..training.history import Epoch
+
+
+class Ending(enum.StrEnum):
+    """Why the search of a model ended.
+
+    Attributes:
+        LAST_STEP: A search along gradients took all its steps.
+        FAULT: A guided search stopped at the first error that fails the model.
+        LEVELLED_OFF: The second half of a guided search added little.
+        STILL_RISING: It had not levelled off when each input had had all its solves.
+        CUT_SHORT: A limit on the time or on all solves ended it before it had levelled off.
+        SOLVER_FAILED: The oracle failed at most of the changed inputs.
+    """
+
+    LAST_STEP = "last step"
+    FAULT = "fault"
+    LEVELLED_OFF = "levelled off"
+    STILL_RISING = "still rising"
+    CUT_SHORT = "cut short"
+    SOLVER_FAILED = "solver failed"
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchEnd:
+    """How far the search of one model went.
+
+    Attributes:
+        ending: Why it ended.
+        margin: A pass needs the worst error to be this many times smaller than the limit.
+        rounds: The most points on its path at an attacked input, the first among them.
+    """
+
+    ending: Ending
+    margin: float
+    rounds: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +100,12 @@ class ModelAudit:
         scores: The errors that each stage found.
         clean: The error at the clean inputs.
         sweep: The full attacks, one for each radius.
-        has_whole_gradient: Whether the search knew the error's slope in every direction.
+        search: Why the search ended (`ending`), after how many `rounds`, and the `margin` by which
+            the worst error must be under the limit to pass.
         derivative_note: Why the model's own derivative was not used, or an empty string.
         verification: The worst cases, solved again more accurately.
-        jacobian_error: The Jacobian-error norm, at the inputs that were attacked.
+        jacobian_error: The Jacobian-error norm, at the inputs that were attacked. A guided search
+            spends no solves on it, nor on the spectral norm or on smaller radii.
         spectral_norm: The spectral norm of the error's Jacobian, at the same inputs.
         suites: The error on each shifted suite.
         training: The model's training history, if it came with one.
@@ -78,7 +116,7 @@ class ModelAudit:
     scores: StageScores
     clean: GeneralisationError
     sweep: BudgetSweep
-    has_whole_gradient: bool
+    search: SearchEnd
     derivative_note: str
     verification: Verification | None
     jacobian_error: JacobianError | None

@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from ..attacks.result import AttackResult
 from ..core import integers, trees
+from ..metrics.sweep import BudgetSweep
 from .curves import plot_attack_progress, plot_budget, plot_metrics, plot_spectra, plot_training
 from .figures import Figures, Subject
 from .findings import ModelAudit
@@ -80,16 +81,11 @@ def make_pictures(models: Mapping[str, ModelAudit], subject: Subject) -> list[Pi
     if any(result.ok.any() for result in attacks.values()):
         measured_attacks = {name: sweep.results[-1] for name, sweep in sweeps.items()}
         pictures += [
-            Picture(
-                title="Error against budget",
-                caption="The fitted exponent is 1 where the clean error merely grows, and 2 or "
-                "more where the attack finds errors of a new kind.",
-                figure=plot_budget(sweeps, unit="the audit's measure"),
-            ),
+            _budget_picture(sweeps),
             Picture(
                 title="Attack progress",
-                caption="The mean, and the middle 80% of the samples, from where the screening "
-                "ended. A curve that still rises at its end asks for more steps.",
+                caption="The mean, and the middle 80% of the attacked samples. A curve that still "
+                "rises at its end asks for a longer search.",
                 figure=plot_attack_progress(measured_attacks, unit="the audit's measure"),
             ),
             _spectrum_picture(
@@ -98,6 +94,17 @@ def make_pictures(models: Mapping[str, ModelAudit], subject: Subject) -> list[Pi
             _metrics_picture(models, attacks),
         ]
     return [picture for picture in (*pictures, _training_picture(models)) if picture is not None]
+
+
+def _budget_picture(sweeps: Mapping[str, BudgetSweep]) -> Picture | None:
+    if all(len(sweep.radii) == 1 for sweep in sweeps.values()):
+        return None
+    return Picture(
+        title="Error against budget",
+        caption="The fitted exponent is 1 where the clean error merely grows, and 2 or more where "
+        "the attack finds errors of a new kind.",
+        figure=plot_budget(sweeps, unit="the audit's measure"),
+    )
 
 
 def _spectrum_picture(

@@ -31,8 +31,13 @@ class Table(NamedTuple):
 def summary_table(figures: Figures) -> Table:
     """The errors at each stage, with one column for each model."""
     columns = [_summary_column(model, figures) for model in figures["models"].values()]
-    # All models go through the same stages, so their columns have the same titles.
-    rows = [[title, *(column[title] for column in columns)] for title in columns[0]]
+    # A guided search stops when its model fails, so the columns may differ in their titles.
+    titles = list(max(columns, key=len))
+    for column in columns:
+        for position, title in enumerate(column):
+            if title not in titles:
+                titles.insert(position, title)
+    rows = [[title, *(column.get(title, "") for column in columns)] for title in titles]
     return Table(title="", header=["", *figures["models"]], rows=rows)
 
 
@@ -111,9 +116,12 @@ def _error_format(figures: Figures) -> Show:
 def _summary_column(model: Figures, figures: Figures) -> dict[str, str]:
     """One model's cells, by the title of their row."""
     show = _error_format(figures)
+    is_guided = figures["search"]["method"] == "guided"
     stages = {
         "clean": "Clean error",
-        "random": f"Best of {figures['random_changes']} random changes",
+        "random": "Best random change"
+        if is_guided
+        else f"Best of {figures['random_changes']} random changes",
         "screened": "Screened error",
         "attacked": "Attacked error",
     }

@@ -9,6 +9,7 @@ from ..attacks.gradients import GradientKind
 from ..core.integers import is_integer
 from ..core.output_errors import Against
 from .figures import Figures
+from .findings import Ending
 from .numbers import error_text, number, percent
 
 _MOST_NAMES = 6  # Outputs that one sentence lists by name.
@@ -20,6 +21,11 @@ _MEANINGS = {
     Against.RELATIVE: "the RMS error over that of the solver's own value at the same input",
     Against.ABSOLUTE: "the RMS error itself",
     Against.FUNCTION: "the value of your function",
+}
+_ENDINGS = {
+    Ending.FAULT: "The search stopped as soon as the model failed, so larger errors are likely.",
+    Ending.LEVELLED_OFF: "The search had levelled off after {rounds} solves at an input.",
+    Ending.STILL_RISING: "The search had not levelled off after {rounds} solves at an input.",
 }
 
 
@@ -48,6 +54,10 @@ def finding(
         effect = f"raises {subject} from {before} to {after} on average, and to {worst} at worst"
     cause = "A search of the design space" if is_design_space else _cause(attacked, discrete)
     sentences = [f"{cause} {effect}."]
+    if figures["search"]["rounds"] == 1 and figures["search"]["ending"] != Ending.LAST_STEP:
+        sentences = [
+            f"With no change of the input, {subject} is {after} on average, and {worst} at worst."
+        ]
     if any(case["overflows"] for case in figures["worst_cases"]):
         output = "The model's output" if name == "model" else f"The output of {name}"
         overflow = f"{output} is not finite at its worst cases, which these figures leave out."
@@ -104,8 +114,10 @@ def describe_integers(inputs: PyTree) -> list[str]:
 def notes(figures: Figures) -> list[str]:
     """What a reader must know to read a whole audit's figures rightly."""
     models = figures["models"]
-    lines = ["An attack gives a lower bound: the true worst case may be larger."]
+    lines = ["An attack gives a lower bound: the true worst case may be larger.", _search(figures)]
     for name, model in models.items():
+        if ending := _ENDINGS.get(model["search"]["ending"]):
+            lines.append(f"{name}: {ending.format_map(model['search'])}")
         for part in ("clean", "attacked"):
             if model[part]["failed"]:
                 failures = _failures(model[part], f"{part} samples")
@@ -122,12 +134,12 @@ def notes(figures: Figures) -> list[str]:
     if not any(case["plausibility"] for case in cases):
         lines.append("There are too few distinct inputs to tell if the worst cases are plausible.")
     kinds = {GradientKind(model["attacked"]["gradient"]) for model in models.values()}
-    inexact = sorted(kinds - {GradientKind.EXACT})
+    inexact = sorted(kinds - {GradientKind.EXACT, GradientKind.LEARNED})
     if inexact:
         lines.append(f"The search had {' and '.join(inexact)} gradients. Exact ones may find more.")
     if figures["solver_noise"]:
         noise = percent(figures["solver_noise"])
-        lines.append(f"The solver's outputs have noise of {noise}, which set the difference step.")
+        lines.append(f"The solver's outputs have noise of {noise}.")
     if not any("solver_error" in model for model in models.values()):
         lines.append(
             "The solver's own error was not measured. That takes a more accurate `reference`."
@@ -135,6 +147,15 @@ def notes(figures: Figures) -> list[str]:
     if figures["skipped"]:
         lines.append(f"Left out to keep within the limit: {'; '.join(figures['skipped'])}.")
     return lines
+
+
+def _search(figures: Figures) -> str:
+    """Which search was used, and what it cost."""
+    search = figures["search"]
+    cost = f"It took {search['solves']:,} of the audit's {figures['num_solves']:,} solves."
+    if search["method"] == "guided":
+        return f"The search had no gradient, so a stand-in for the solver guided it. {cost}"
+    return f"The search followed gradients. {cost}"
 
 
 def _define_error(outputs: list[Figures]) -> str:
