@@ -82,8 +82,10 @@ def compare(row, runs, out, seed):
         @jax.vmap
         def error_at(x, key):
             region = oa.Region(constraint, x, constraint.radius)
-            residual = oa.ErrorOperator(model, oracle)(region.input(random_point(region, key))).residual
-            channels = residual.reshape(getattr(oracle, "num_species", 1), -1)
+            residual = oa.ErrorOperator(model, oracle)(
+                region.input(random_point(region, key))
+            ).residual
+            channels = residual.reshape(len(residual) if residual.ndim == 3 else 1, -1)
             return jnp.sqrt(jnp.mean(channels**2, axis=1)).max()
 
         copies = 1 if solves < 2**16 else 2**10

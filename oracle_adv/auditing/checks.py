@@ -102,7 +102,7 @@ def check_oracle_and_models(
         examined = examine_model(model, solver.oracle, *where, key=key, chunk_size=setup.chunk_size)
         limits.record(stage, examined.num_solves)
         models[name] = examined.model
-        if examined.uses_differences:
+        if examined.lacks_derivative:
             notes[name] = examined.detail
     prepare(solver.oracle, setup.xs)  # From here on, failures must again name rows of `xs`.
     return Checked(

@@ -196,7 +196,7 @@ class Pursuit:
     def _solve(self, zs: Points, stage: str, *, is_random: bool = False) -> None:
         was_active = self._trials.active
         self._trials.add(zs)
-        self._limits.record(stage, was_active.sum())
+        self._limits.record(stage, int(was_active.sum()))
         found = self._trials.recent[-1].evaluation
         pairs = Labelled(model_inputs=found.model_input, labels=found.target, status=found.status)
         cases = self._clean.judge.compare(self._samples, found.input, pairs, found.prediction)

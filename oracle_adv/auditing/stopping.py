@@ -17,7 +17,7 @@ MARGIN_IN_FEW_DIRECTIONS = 1.25
 MARGIN = 2.0
 
 _LEVEL_RISE = 0.1  # Over the second half of a search that has levelled off, as a share.
-_SMALL_ERROR = 0.25  # An error under this share of the limit may rise as much as one of that size.
+_SMALL_ERROR = 0.5  # An error under this share of the limit may rise as much as one of that size.
 
 
 @dataclasses.dataclass(frozen=True)

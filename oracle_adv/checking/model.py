@@ -17,15 +17,13 @@ from ..oracles.derivatives import why_no_vjp
 from ..oracles.error_operator import as_oracle
 from ..oracles.labels import label
 from ..oracles.protocol import AbstractOracle
-from ..oracles.wrappers import WithoutDerivatives, with_noise
+from ..oracles.wrappers import WithoutDerivatives
 from .directions import draw_segments, generator
 from .integrals import Outcome, compare_integral
-from .noise import measure_noise, one_digit
 from .rows import RowOracle, from_rows
-from .surroundings import Segment, Surroundings, surroundings_of_each
+from .surroundings import Segment, surroundings_of_each
 
 _LINES_PER_LEAF = 6
-_LINES_FOR_ROUGHNESS = 3
 _TOLERANCE = 0.02
 _RESOLUTIONS = (16, 64, 256)
 
@@ -38,20 +36,20 @@ class ModelExamination:
 
     Attributes:
         model: The model to attack: the one given, or that one declared as having no derivatives.
-        uses_differences: Whether attacks on it will estimate its gradient.
+        lacks_derivative: Whether a search must do without its gradient.
         detail: What was found, as a sentence for a report.
         num_solves: The solver calls that it took. There are none unless the solver makes the
             model's input.
     """
 
     model: Callable
-    uses_differences: bool
+    lacks_derivative: bool
     detail: str
     num_solves: int
 
 
 def without_derivatives(model: Callable) -> AbstractOracle:
-    """The same model, whose gradient attacks and metrics estimate by finite differences."""
+    """The same model, declared as having no derivatives."""
     return WithoutDerivatives(as_oracle(model))
 
 
@@ -98,16 +96,15 @@ def examine_model(
         detail = "No small change of the input is allowed, so its derivative was not tested."
         return ModelExamination(model, not declared.has_vjp, detail, num_solves)
     function = RowOracle(declared, model_input, chunk_size)
-    fault, suspects = _find_fault(function, lines, rng)
+    fault = _find_fault(function, lines, rng)
     if fault is None:
         detail = "Its derivative agrees with finite differences."
         return ModelExamination(model, False, detail, num_solves)
 
-    roughness = _measure_roughness(function, suspects, places[0])
     return ModelExamination(
-        model=with_noise(without_derivatives(model) if declared.has_vjp else declared, roughness),
-        uses_differences=True,
-        detail=f"{fault}, so attacks use finite differences.",
+        model=without_derivatives(model) if declared.has_vjp else declared,
+        lacks_derivative=True,
+        detail=f"{fault}, so the search does without one.",
         num_solves=num_solves,
     )
 
@@ -128,15 +125,12 @@ def _as_the_model_reads(
     return solved, trees.take(model_inputs, 0), 2 * len(lines) if tasks.calls_solver(oracle) else 0
 
 
-def _find_fault(
-    function: RowOracle, lines: list[_Line], rng: np.random.Generator
-) -> tuple[str | None, list[Segment]]:
-    """Why the VJP cannot be relied on, or `None`; and the lines, most suspect first."""
-    segments = [segment for _, segment in lines]
+def _find_fault(function: RowOracle, lines: list[_Line], rng: np.random.Generator) -> str | None:
+    """Why the VJP cannot be relied on, or `None`."""
     if not function.prepared.has_vjp:
-        return "It has no derivative", segments
+        return "It has no derivative"
     if why_no_vjp(function.prepared, function.input) is not None:
-        return "JAX cannot differentiate it in reverse mode", segments
+        return "JAX cannot differentiate it in reverse mode"
 
     outcomes: dict[str, set[Outcome]] = {}
     for name, segment in lines:
@@ -144,25 +138,14 @@ def _find_fault(
             function, segment, rng, tolerance=_TOLERANCE, resolutions=_RESOLUTIONS
         )
         if found.outcome is Outcome.NOT_FINITE:
-            return f"Its derivative in {name} is not finite", segments
+            return f"Its derivative in {name} is not finite"
         if found.outcome is Outcome.DIFFERS:
-            fault = f"Its derivative in {name} does not account for all of its change"
-            return fault, [segment, *segments]
+            return f"Its derivative in {name} does not account for all of its change"
         outcomes.setdefault(name, set()).add(found.outcome)
 
     for name, seen in outcomes.items():
         if Outcome.UNDECIDED in seen and Outcome.AGREES not in seen:
-            return f"Its derivative in {name} could not be confirmed", segments
+            return f"Its derivative in {name} could not be confirmed"
     if all(seen == {Outcome.FLAT} for seen in outcomes.values()):
-        return "It is flat near these inputs", segments
-    return None, segments
-
-
-def _measure_roughness(function: RowOracle, segments: list[Segment], place: Surroundings) -> float:
-    """The `noise` that gives differences a step long enough to see over the model's own steps."""
-    found = [measure_noise(function, segment) for segment in segments[:_LINES_FOR_ROUGHNESS]]
-    roughness = max(noise.level or 0.0 for noise in found)
-    if all(noise.has_plateau for noise in found):
-        # At this level, an attack's differences reach over about half the radius.
-        roughness = max(roughness, one_digit(place.relative_radius / 16))
-    return roughness
+        return "It is flat near these inputs"
+    return None

@@ -6,8 +6,6 @@ apart to resolve. So the roughest interval is then divided again. Kinks and deta
 spacing, while random noise, rounded digits and the jumps of a loose tolerance keep their size.
 """
 
-from typing import NamedTuple
-
 import jax
 import numpy as np
 from jaxtyping import Float
@@ -28,22 +26,13 @@ _ALL_NOISE = 0.3  # An output that is this noisy is zero but for its noise, and 
 _POWERS = np.vander(np.linspace(-1, 1, _POINTS), _DEGREE + 1)
 
 
-class Noise(NamedTuple):
-    """What the tables along one line showed.
+def measure_noise(function: RowOracle, segment: Segment) -> float | None:
+    """The relative noise along a line, to one digit. It takes at most `MOST_SOLVES` solves.
 
-    Attributes:
-        level: The standard deviation of the noise over the size of the output, in the noisiest of
-            its quantities. It is zero if there is only rounding, and `None` if solves failed.
-        has_plateau: Whether two neighbours in the first, widest table had equal outputs.
+    That is the standard deviation of the noise over the size of the output, in the noisiest of its
+    quantities. It is zero if there is only rounding, and `None` if solves failed.
     """
-
-    level: float | None
-    has_plateau: bool
-
-
-def measure_noise(function: RowOracle, segment: Segment) -> Noise:
-    """The relative noise along a line, to one digit. It takes at most `MOST_SOLVES` solves."""
-    level, has_plateau = None, False
+    level = None
     for _ in range(_MAX_TABLES):
         points = _evenly_spaced(segment, function)
         outputs = function.solve(points)
@@ -51,17 +40,15 @@ def measure_noise(function: RowOracle, segment: Segment) -> Noise:
             level = None
             interval = _POINTS // 2  # The middle of the line is nearest to an input that solves.
         else:
-            if level is None:
-                has_plateau = not np.diff(outputs, axis=0).any(axis=1).all()
             wider = level  # That of the previous table.
             level, noisiest = _noisiest(outputs, function)
             if level <= _ROUNDING * function.eps:
-                return Noise(0.0, has_plateau)
+                return 0.0
             if wider is not None and wider <= _AGREEMENT * level:
-                return Noise(one_digit(max(wider, level)), has_plateau)
+                return one_digit(max(wider, level))
             interval = _roughest_interval(noisiest)
         segment = Segment(points[interval], points[interval + 1])
-    return Noise(None if level is None else one_digit(level), has_plateau)
+    return None if level is None else one_digit(level)
 
 
 def one_digit(level: float) -> float:

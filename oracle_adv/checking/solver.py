@@ -90,7 +90,7 @@ def _measure_noise(solver: RowOracle, places: list[Surroundings], key: PRNGKeyAr
     """The noise near the first input around which the solver works, or else zero."""
     rng = generator(key)
     for place in places:
-        level = noise.measure_noise(solver, draw_segment(place, rng)).level
+        level = noise.measure_noise(solver, draw_segment(place, rng))
         if level is not None:
             return level
     return 0.0

@@ -77,12 +77,6 @@ class Surroundings:
         self.upper = np.where(is_integer, self.entries, self.upper)
         self.movable = self.lower < self.upper
 
-    @property
-    def relative_radius(self) -> float:
-        """The radius over the size of the input, and at most 1."""
-        size = np.linalg.norm(np.where(self.movable, self.entries / self._unit, 0))
-        return float(self.radius / max(size, self.radius, np.finfo(float).tiny))
-
     def movable_part(self, change: Row) -> Row:
         """The part of a change that lies in the constraint's subspace and on movable entries."""
         if self.constraint is None:

@@ -49,20 +49,21 @@ class Sine(eqx.Module):
         return jnp.where((self.hole[0] < x[0]) & (x[0] < self.hole[1]), jnp.nan, y)
 
 
-def audit(model, xs=XS[:16], **options):
-    oracle = oa.FunctionOracle(Sine(model.offset, model.unit))
+def audit(model, xs=XS[:16], vjp=True, **options):
+    oracle = oa.FunctionOracle(Sine(model.offset, model.unit), vjp=vjp)
     options = {"max_error": LIMIT, "samples": 4, "progress": False} | options
     return oa.audit(model, oracle, xs, oa.LpBall(RADIUS), **options)
 
 
-@pytest.mark.slow(keep=["0", "1", "2", "3", "4"])
+@pytest.mark.slow(keep=[f"{seed}-exact" for seed in range(5)])
+@pytest.mark.parametrize("vjp", [True, False], ids=["exact", "guided"])
 @pytest.mark.parametrize("seed", range(10))
-def test_a_planted_error_of_twice_the_limit_fails_and_the_model_without_it_passes(seed):
+def test_a_planted_error_of_twice_the_limit_fails_and_the_model_without_it_passes(seed, vjp):
     rng = np.random.default_rng(seed)
     xs = np.float32(rng.uniform(-1, 1, (16, SIZE)))
     unit = 10 ** rng.uniform(-6, 6, SIZE)
     good = {"offset": unit * rng.choice([0, 300, -50], SIZE), "unit": unit, "small": 0.005}
-    assert audit(Sine(**good), xs).verdict == "pass"
+    assert audit(Sine(**good), xs, vjp).verdict == "pass"
 
     # The fault has its full height at half the radius from the outermost input, along `normal`.
     output, normal = rng.integers(SIZE), rng.normal(size=SIZE)
@@ -70,7 +71,7 @@ def test_a_planted_error_of_twice_the_limit_fails_and_the_model_without_it_passe
     heights = np.eye(SIZE)[output] * (2 * LIMIT * np.sin(xs[:, output]).std() + 0.005)
     kind, edge = seed % len(KINDS), (xs @ normal).max() + 0.01 * RADIUS
     heights *= rng.choice([-1, 1])
-    report = audit(Sine(**good, kind=kind, heights=heights, normal=normal, edge=edge), xs)
+    report = audit(Sine(**good, kind=kind, heights=heights, normal=normal, edge=edge), xs, vjp)
     assert report.verdict == "fail" and f"in output[{output}]" in report.reasons[0]
 
 
@@ -150,19 +151,20 @@ def test_by_default_the_data_says_what_may_change():
     assert "is a shift of the mean, which never varies" in " ".join(notes(report.figures))
 
 
-def test_a_black_box_passes_if_the_probes_span_all_that_may_change():
-    """The field has 40 entries but varies in three ways, and the error is over a third of 5%."""
+@pytest.mark.slow
+def test_a_black_box_needs_less_of_a_margin_where_few_directions_may_change():
+    """The field has 40 entries but varies in three ways, and the error is 0.7 of the limit."""
     rng = np.random.default_rng(0)
     fields = np.float32(rng.normal(size=(12, 3)) @ rng.normal(size=(3, 40)))
     xs = {"field": fields, "mode": np.arange(12, dtype=np.int32)}
     oracle = oa.ExternalOracle(lambda x: x["field"])
-    options = {"max_error": LIMIT, "samples": 2, "steps": 3, "check": False}
+    options = {"max_error": LIMIT, "samples": 2, "solves_per_input": 32, "check": False}
 
     def model(x):
-        return x["field"] + LIMIT / 2 * float(fields.std())
+        return x["field"] + 0.7 * LIMIT * float(fields.std())
 
     report = oa.audit(model, oracle, xs, **options)
-    assert report.verdict == "pass" and report.worst_error == pytest.approx(LIMIT / 2, rel=0.02)
+    assert report.verdict == "pass" and report.worst_error == pytest.approx(0.7 * LIMIT, rel=0.02)
     assert "the search left out x['mode']" in report.figures["allowed"]
     report = oa.audit(model, oracle, xs, oa.LpBall(0.1), **options)
     assert report.verdict == "undecided" and "no exact gradient" in report.reasons[1]
@@ -177,7 +179,7 @@ def test_noise_in_the_solver_does_not_blind_the_search():
     rng = np.random.default_rng(0)
     oracle = oa.ExternalOracle(lambda x: np.sin(x) * (1 + 1e-3 * rng.normal(size=x.shape)))
     xs = np.float32(rng.uniform(-1, 1, (4, 16)))
-    report = oa.audit(lambda x: x - x**3 / 6, oracle, xs, oa.LpBall(1.0), steps=6)
+    report = oa.audit(lambda x: x - x**3 / 6, oracle, xs, oa.LpBall(1.0))
     assert 3e-4 < report.solver_noise < 3e-3
     far = np.abs(xs).max() + 1  # All of the change goes into the largest entry.
     expected = abs(far - far**3 / 6 - np.sin(far)) / 4 / np.sin(xs).std()

@@ -148,10 +148,9 @@ FAULTY = {
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_a_model_that_lacks_part_of_its_derivative_gets_differences(name):
+def test_a_model_that_lacks_part_of_its_derivative_is_declared_to_have_none(name):
     found = model_examined(FAULTY[name])
-    assert found.uses_differences and not found.model.has_vjp and found.num_solves == 0
-    assert (found.model.noise > 0) == (name in ("round", "flat")) or name == "NaN"
+    assert found.lacks_derivative and not found.model.has_vjp and found.num_solves == 0
 
 
 def good_models():
@@ -171,14 +170,14 @@ def test_a_good_model_keeps_its_derivative(name):
     model = good_models()[name]()
     for radius in (0.5, 5.0) if name == "bfloat16" else (1e-3, 0.5, 5.0):
         found = model_examined(model, constraint=oa.LpBall(radius))
-        assert found.model is model and not found.uses_differences, (radius, found.detail)
+        assert found.model is model and not found.lacks_derivative, (radius, found.detail)
 
 
 def test_a_detached_branch_in_pytorch_is_found():
     import torch
 
-    assert not model_examined(oa.TorchModel(lambda x: torch.relu(x) + x * x)).uses_differences
-    assert model_examined(oa.TorchModel(lambda x: torch.relu(x) + x.detach() * x)).uses_differences
+    assert not model_examined(oa.TorchModel(lambda x: torch.relu(x) + x * x)).lacks_derivative
+    assert model_examined(oa.TorchModel(lambda x: torch.relu(x) + x.detach() * x)).lacks_derivative
 
 
 def test_each_free_leaf_is_examined_and_no_pinned_one():
@@ -189,7 +188,7 @@ def test_each_free_leaf_is_examined_and_no_pinned_one():
     for free in (True, False):
         ball = oa.LpBall(0.5, mask={"u": True, "gain": free, "pinned": False})
         found = model_examined(model, xs=xs, constraint=ball)
-        assert found.uses_differences == free == ("gain" in found.detail)
+        assert found.lacks_derivative == free == ("gain" in found.detail)
 
 
 def test_a_model_that_reads_frames_is_examined_on_frames():
@@ -200,7 +199,7 @@ def test_a_model_that_reads_frames_is_examined_on_frames():
         target=3,
     )
     found = model_examined(lambda frames: frames[0] * frames[1], oracle)
-    assert not found.uses_differences
+    assert not found.lacks_derivative
     assert found.num_solves == len(calls) == most_solves_to_examine_model(oracle, XS)
     detached = model_examined(lambda frames: frames[0] * jax.lax.stop_gradient(frames[1]), oracle)
-    assert detached.uses_differences
+    assert detached.lacks_derivative

@@ -113,8 +113,10 @@ def test_a_composition_gives_the_closed_form_everywhere(wrapper, solver):
     assert found.attack.ok.all() and gap(found.clean.norm, norms(XS)) < 1e-4
     assert gap(found.attack.error, norms(found.attack.inputs)) < 1e-4
     gradients = np.linalg.norm(XS @ matrix.T @ matrix, axis=1)
-    assert gap(found.jacobian_error.value, gradients) < 1e-2
-    assert gap(found.spectral_norm.value, np.full(4, values[0])) < 2e-2
+    # Without a VJP, an audit spends no solves on the local metrics.
+    slope = found.jacobian_error or oa.jacobian_error(model, oracle, XS)
+    top = found.spectral_norm or oa.spectral_norm(model, oracle, XS, key=KEY)
+    assert gap(slope.value, gradients) < 1e-2 and gap(top.value, np.full(4, values[0])) < 2e-2
     # The error is convex, so the best step gains at least what its slope promises.
     assert (found.attack.error > norms(XS) + 0.49 * gradients / norms(XS)).all()
 
