@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from . import trees
+from .arguments import check_count
 from .errors import Argument, ArgumentError
 
 State = PyTree[Array]
@@ -26,6 +27,17 @@ def check_feedback(feedback: Any) -> None:
             Argument("feedback"),
             " must be 'window', 'channels' or a function of a state and an output, not "
             f"{feedback!r}.",
+        )
+
+
+def check_horizon(horizon: int | None, feedback: Feedback) -> None:
+    """Raises unless there is a number of steps, or else no word on how to take them."""
+    check_feedback(feedback)
+    if horizon is not None:
+        check_count("horizon", horizon)
+    elif feedback is not None:
+        raise ArgumentError(
+            Argument("feedback"), " is for rollouts, so it needs ", Argument("horizon"), "."
         )
 
 

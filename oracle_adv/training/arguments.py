@@ -22,7 +22,7 @@ from ..oracles.protocol import AbstractOracle
 from ..oracles.trajectory import Trajectory
 from .checkpoint import Checkpoint, DefaultLoss
 from .limits import Limits
-from .rollouts import StepwiseLoss, first_steps
+from .rollouts import StepwiseLoss, first_steps, loss_for_rollouts
 from .samples import target_floor
 from .sources import AbstractSource, Reuse
 from .step import Trainer, as_learner
@@ -108,6 +108,8 @@ def with_default_loss(
         one_step = trees.replace(trainer, oracle=trainer.oracle.oracle)
         loss = with_default_loss(one_step, model, first_steps(clean), checkpoint).loss
         assert loss is not None
+        if trainer.loss is None:
+            loss = loss_for_rollouts(loss, model, clean, trainer.oracle, trainer.source)
         return trees.replace(trainer, loss=StepwiseLoss(loss))
     if trainer.loss is not None:
         return trainer

@@ -86,8 +86,9 @@ def train(
             `horizon` they are single steps.
         horizon: For a model and an oracle that each map a state to the next, the steps that the
             model will be rolled out for. Training then follows the model's own rollouts from `xs`
-            for that long, perturbs the states that they reach, and takes each loss over a few
-            steps. The result is still a one-step model. By default nothing is rolled out.
+            for that long, and perturbs the states that they reach. The default loss stresses the
+            errors that later steps amplify. Without a `constraint`, each loss goes through up to
+            four steps instead. The result is a one-step model. By default nothing is rolled out.
         feedback: With a `horizon`, how an output makes the next state. By default it replaces the
             state, or the part of a pytree that has its names or its shape. Give `"window"` if
             axis 0 of a state holds the latest frames, of which the oracle reads the newest;
@@ -95,7 +96,7 @@ def train(
             from a state and an output to the next state.
         outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
             there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset].
-            They are not used with a `horizon`, whose labels span several steps.
+            They are not used with a `horizon`.
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
         replay: How many earlier pairs are trained on again with each new one: by default 1 for
             `Reuse`, and otherwise 0. Raise it where solves cost far more than updates.

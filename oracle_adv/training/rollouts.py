@@ -13,19 +13,26 @@ from ..core import integers, trees
 from ..core.arguments import check_count, check_type
 from ..core.errors import Argument, ArgumentError
 from ..core.norms import norm
-from ..core.unrolling import Feedback, Output, State, next_state
+from ..core.unrolling import Feedback, Output, State, check_horizon, next_state
+from ..external.torch_training import with_weights_loaded
 from ..fitting.losses import Loss
+from ..learning.regions import random_point
 from ..models.recurrent import Recurrent
+from ..oracles import tasks
 from ..oracles.calls import checked_solve
 from ..oracles.error_operator import ErrorOperator, residual
 from ..oracles.labels import Labelled, label_one
 from ..oracles.protocol import AbstractOracle
 from ..oracles.trajectory import Trajectory
+from .sensitivity import with_sensitivity
 from .sources import AbstractSource, Draw, Reuse
 
-_UNROLLED = 4  # The most steps that one loss goes through.
+_UNROLLED = 4  # The most steps that a loss goes through in clean training.
+_FEWEST_REPLAYS, _MOST_REPLAYS = 3, 63
+_PAIRS_SEEN = 2**15  # Under `max_solves`, replay brings the pairs of all updates up to about this.
+_STAY = 0.5  # The chance of another draw around the same state, so that an attack builds up.
 _MOST_GROWTH = 1.5  # Of the largest entry, on the way to the first draw.
-_LOST = 0.5  # With a larger relative error over those steps, a rollout begins again.
+_LOST = 0.5  # With a larger relative error in one step, a rollout begins again.
 
 
 class RolloutTraining(NamedTuple):
@@ -46,23 +53,43 @@ def for_horizon(
     max_solves: int | None,
 ) -> RolloutTraining:
     """Turns the user's arguments, which are about one step, into those of a run on rollouts."""
+    check_horizon(horizon, feedback)
     if horizon is None:
-        if feedback is not None:
-            raise ArgumentError(
-                Argument("feedback"), " is for rollouts, so it needs ", Argument("horizon"), "."
-            )
         return given
-    check_count("horizon", horizon)
     if given.oracle is None:
         raise ArgumentError(Argument("horizon"), " needs an oracle, to label the later steps.")
 
-    steps = min(horizon, _UNROLLED)
-    oracle = Trajectory(given.oracle, steps, feedback)
-    if constraint is None:
+    if constraint is None:  # Only through several steps does the model then meet its own outputs.
+        oracle = Trajectory(given.oracle, min(horizon, _UNROLLED), feedback)
         return given._replace(oracle=oracle, outputs=None)
+    oracle = Trajectory(given.oracle, 1, feedback)
     source = AlongRollouts(Unsettled() if given.source is None else given.source, int(horizon))
-    replay = 1 if given.replay is None else given.replay
+    replay = _replay_for(max_solves) if given.replay is None else given.replay
     return RolloutTraining(oracle=oracle, source=source, replay=replay, outputs=None)
+
+
+def _replay_for(max_solves: int | None) -> int:
+    if max_solves is None:
+        return _FEWEST_REPLAYS
+    check_count("max_solves", max_solves)
+    return min(max(_PAIRS_SEEN // max_solves - 1, _FEWEST_REPLAYS), _MOST_REPLAYS)
+
+
+def loss_for_rollouts(
+    loss: Loss, model: Callable, clean: Labelled, trajectory: Trajectory, source: AbstractSource
+) -> Loss:
+    """The default loss of one step, made to stress the errors that rollouts amplify."""
+    # The entries outside a mask have no meaning, and magnifying an error would mix them in.
+    if not isinstance(source, AlongRollouts) or trajectory.output_mask is not None:
+        return loss
+    return with_sensitivity(
+        loss,
+        with_weights_loaded(model),
+        first_steps(clean),
+        horizon=source.horizon,
+        feedback=trajectory.feedback,
+        grid_axes=tasks.grid_axes(trajectory),
+    )
 
 
 class Unrolling(eqx.Module):
@@ -120,13 +147,10 @@ class Unsettled(AbstractSource):
 
 
 def _random_point(region: Region, key: PRNGKeyArray) -> Vector:
-    direction_key, size_key, box_key = jax.random.split(key, 3)
+    """Its size is drawn as that of `Reuse` is."""
+    point_key, size_key = jax.random.split(key)
     share = jax.random.uniform(size_key, (), region.radius.dtype) ** 0.25
-    smaller = Region(region.constraint, region.x, share * region.radius)
-    z = smaller.boundary(region.random_direction(direction_key), steepest=False)
-    if region.ranged is None:
-        return z
-    return jnp.where(region.ranged, region.spread(jax.random.uniform(box_key, z.shape, z.dtype)), z)
+    return random_point(Region(region.constraint, region.x, share * region.radius), point_key)
 
 
 class Position(eqx.Module):
@@ -148,20 +172,18 @@ class Position(eqx.Module):
 class AlongRollouts(AbstractSource):
     """Rolls the model out from each clean input, and has a source draw around where it has come.
 
-    A rollout advances by a few steps from one epoch to the next, so neither the time nor the memory
-    of an epoch grows with the horizon. Only the first draw goes far: to a random step, so that even
-    a short run sees all of them. A rollout goes on from the unperturbed state. Otherwise the
+    A rollout advances by one step at most in an epoch, so neither the time nor the memory of an
+    epoch grows with the horizon. Only the first draw goes far: to a random step, so that even a
+    short run sees all of them. A rollout goes on from the unperturbed state. Otherwise the
     perturbations would add up, and carry constant parameters out of the allowed set.
 
     Attributes:
         source: Draws a pair around one state.
         horizon: The steps after which a rollout begins again.
-        stay: The chance that the next draw is around the same state, so that an attack builds up.
     """
 
     source: AbstractSource
     horizon: int = eqx.field(static=True)
-    stay: Float[Array, ""] = eqx.field(default=0.5, converter=trees.parameter)
 
     def __check_init__(self):
         check_type("source", self.source, AbstractSource, "Attacked()")
@@ -199,7 +221,7 @@ class AlongRollouts(AbstractSource):
         kept = trees.where(step == memory.step, memory.memory, self.source.init(here))
         draw = self.source.draw(error, here, kept, draw_key)
 
-        moves_on = jax.random.uniform(stay_key, (), jnp.float32) >= jnp.float32(self.stay)
+        moves_on = jax.random.uniform(stay_key, (), jnp.float32) >= _STAY
         has_ended = moves_on & (step + trajectory.steps >= self.horizon)
         following = trees.where(
             _follows(error, draw) & ~has_ended,

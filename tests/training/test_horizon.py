@@ -10,6 +10,7 @@ from helpers import Linear
 
 import oracle_adv as oa
 from oracle_adv.training.run import Run
+from oracle_adv.training.sensitivity import with_sensitivity
 
 # Every start lies on the first axis, and each step turns it a little towards the second.
 TURN = np.float32([[np.cos(0.1), -np.sin(0.1)], [np.sin(0.1), np.cos(0.1)]])
@@ -134,6 +135,20 @@ def test_a_killed_run_resumes_its_rollouts(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="horizon"):
         run(horizon=30, directory=tmp_path)
     assert eqx.tree_equal(run(directory=tmp_path).model, run().model)
+
+
+def test_the_loss_stresses_the_error_that_a_rollout_keeps():
+    # The first entry keeps every error, so ten steps add up ten. The others forget each at once.
+    model = Linear(np.diag(np.float32([1, 0, 0, 0])))
+    xs = np.float32(np.random.default_rng(0).choice([-1, 1], (16, 4)))
+    pairs = oa.Labelled(xs, xs, np.zeros(16, np.int32))
+    options = {"horizon": 10, "feedback": None, "grid_axes": 1}
+    loss = with_sensitivity(oa.RelativeLoss(), model, pairs, **options)
+    kept, *forgotten = (float(loss(xs[0] + 0.01 * e, xs[0])) for e in np.eye(4, dtype="f4"))
+    assert 3 < kept / max(forgotten) < 5  # Probes of length 1 have 85% there: a gain of 4.
+
+    loss = with_sensitivity(oa.RelativeLoss(), Linear(np.eye(4, dtype="f4")), pairs, **options)
+    assert loss.gains.max() < 1.3
 
 
 @pytest.mark.parametrize(
