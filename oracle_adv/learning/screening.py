@@ -35,6 +35,7 @@ _PARENTS = 4
 _GENERATIONS = 4
 _MOST_PAIRS = 1024  # The process knows so many of the latest pairs,
 _MOST_FITTED = 256  # and its kernel is fitted to so many of those.
+_SCORED_ENTRIES = 2**23  # The outputs that the process predicts at once, in float64.
 _GROWTH = 1.25  # The kernel is fitted again when the pairs have grown by this factor.
 _OPENING = 16  # After so many rounds, the process learns the solver's output at least
 _DOUBT_EVERY = 3  # once in so many.
@@ -186,19 +187,27 @@ class Screening:
     def _choose(self, optimism: float) -> Float[np.ndarray, "batch size"]:
         """The most promising new point of each region, from a short evolutionary search."""
         parents = np.repeat(self._trials.best.z[:, None], _PARENTS, axis=1)
-        candidates = self._breed(parents, fresh_share=0.75)
-        scores = self._score(candidates, optimism)
+        points, scores = self._try(parents, optimism, fresh_share=0.75)
         for _ in range(_GENERATIONS - 1):
             leaders = np.argsort(-scores, axis=1)[:, :_PARENTS, None]
-            children = self._breed(np.take_along_axis(candidates.zs, leaders, 1), fresh_share=0)
-            candidates = jax.tree.map(lambda *a: np.concatenate(a, 1), candidates, children)
-            scores = np.hstack([scores, self._score(children, optimism)])
+            parents = np.take_along_axis(points.zs, leaders, axis=1)
+            children = self._try(parents, optimism, fresh_share=0)
+            points, scores = jax.tree.map(
+                lambda *both: np.concatenate(both, axis=1), (points, scores), children
+            )
 
         chosen = [
-            self._first_untried(rows_of(trees.take(candidates.inputs, sample)), order)
+            self._first_untried(rows_of(trees.take(points.inputs, sample)), order)
             for sample, order in enumerate(np.argsort(-scores, axis=1))
         ]
-        return candidates.zs[np.arange(len(chosen)), chosen]
+        return points.zs[np.arange(len(chosen)), chosen]
+
+    def _try(
+        self, parents: np.ndarray, optimism: float, *, fresh_share: float
+    ) -> tuple[_Candidates, Float[np.ndarray, "batch count"]]:
+        """One generation and its scores. Its predictions may be large fields, and are dropped."""
+        candidates = self._breed(parents, fresh_share=fresh_share)
+        return candidates._replace(predictions=None), self._score(candidates, optimism)
 
     def _breed(self, parents: np.ndarray, *, fresh_share: float) -> _Candidates:
         self._key, key = jax.random.split(self._key)
@@ -212,14 +221,18 @@ class Screening:
         inputs, predictions = jax.tree.map(
             lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), candidates[1:]
         )
-        mean, deviation = self._stand_in.predict(inputs, predictions)
-        targets = mean + np.copysign(optimism * deviation, mean - predictions)
+        targets = np.empty_like(predictions)
+        at_once = max(_SCORED_ENTRIES // predictions.shape[1], 1)
+        for start in range(0, len(targets), at_once):
+            rows = slice(start, start + at_once)
+            mean, deviation = self._stand_in.predict(trees.take(inputs, rows), predictions[rows])
+            targets[rows] = mean + np.copysign(optimism * deviation, mean - predictions[rows])
         scores = self._regions.map(
             _values,
             self._trials.objective,
             self._trials.best.evaluation,
             candidates,
-            targets.reshape(shape).astype(predictions.dtype),
+            targets.reshape(shape),
         )
         # Nothing is worse than a model that is not finite.
         scores = np.where(np.isfinite(candidates.predictions).all(axis=2), scores, np.inf)
