@@ -30,7 +30,7 @@ class Dataset:
         attributes: What the file says about its problem, such as `viscosity`, `length`, `source`,
             and `time`, which runs from the first input frame to the last target frame.
         categories: The texts of each column of a table that holds text. The batches have each
-            text's position in this list: 0, 1, 2 and so on.
+            text's position in this list: 0, 1, 2 and so on. By default there are none.
     """
 
     inputs: PyTree[np.ndarray]
@@ -63,9 +63,10 @@ def load_dataset(
 
     Example:
         ```python
-        data = oa.load_dataset("flow/*.hdf5", inputs=["density", "Vx"], frames=(0, 10))
-        steps = oa.load_dataset("trajectories.npy", axes="stx", every=1)
-        runs = oa.load_dataset("runs.csv", inputs=["speed", "material"], outputs=["drag", "lift"])
+        np.save("runs.npy", np.zeros((10, 5, 64)))  # Ten trajectories of five frames.
+        ends = oa.load_dataset("runs.npy", axes="stx", frames=(0, -1))
+        steps = oa.load_dataset("runs.npy", axes="stx", every=1)
+        print(ends.inputs.shape, steps.inputs.shape)  # -> (10, 64) (40, 64)
         ```
 
     Args:
@@ -90,14 +91,17 @@ def load_dataset(
             time, c for channels, and x, y and z. For instance `"stxy"`. A dictionary gives the
             letters of each array by its name. By default they are worked out from the file.
         values: What false and true stand for in boolean inputs, such as `(3, 12)`. Such inputs
-            need it.
+            need it, and by default they are an error.
         drop_endpoint: Whether each space axis ends with a copy of its first point, to be dropped.
-            Data that looks so needs it.
+            By default, data that looks so is an error.
         categories: For columns of text, the texts that 0, 1, 2 and so on stand for. By default
             they are the table's own, sorted. Pass those of the training set to read a test set.
         decimal: A table's decimal mark, `"."` or `","`. By default its numbers tell.
         sheet: The name of a workbook's sheet. By default it is the one that has the columns.
         encoding: That of a CSV file, such as `"cp1252"`. By default it is detected.
+
+    Returns:
+        A [`Dataset`][oracle_adv.Dataset] of NumPy batches.
     """
     check_count("stride", stride)
     if every is not None:

@@ -29,7 +29,8 @@ class Recurrent(eqx.Module):
 
     Example:
         ```python
-        trajectory = oa.Recurrent(model, 100, all_frames=True)(state)
+        halving = oa.Recurrent(lambda state: state / 2, 3, all_frames=True)
+        print(halving(jnp.array(8.0)))  # -> [4. 2. 1.]
         ```
 
     Attributes:

@@ -19,8 +19,7 @@ class KuramotoSivashinsky(AbstractSpectralPDE):
     ```
 
     At the default length it is chaotic, and it keeps the mean of u. The input and the output have
-    shape `(num_points,)`. The other keywords are those of
-    [`AbstractSpectralPDE`][oracle_adv.AbstractSpectralPDE].
+    shape `(num_points,)`. The method is pseudo-spectral in space, and ETDRK4 in time.
 
     Example:
         ```python
@@ -33,6 +32,13 @@ class KuramotoSivashinsky(AbstractSpectralPDE):
         num_points: The number of grid points. The default is 32.
         length: The period. The default is 22.
         time: The final time. The default is 0.5.
+        dt: The time step. With the default, `None`, each input gets the steps that it needs.
+        tolerance: With `dt=None`, the largest relative error estimate of a block of four steps.
+            The default is 1e-6.
+        grid_tolerance: With `dt=None`, the largest estimate of the relative error that is due to
+            the grid. A solve above it gets the status `UNDER_RESOLVED`. The default is 0.05.
+        max_steps: The most time steps in one solve. The default is 200,000.
+        checkpoints: How many states a gradient keeps in memory. The default, `None`, keeps 64.
     """
 
     num_dims: ClassVar[int] = 1
