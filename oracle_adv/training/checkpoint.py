@@ -88,6 +88,11 @@ class Checkpoint:
         return DefaultLoss(self._header.get("default_loss", DefaultLoss.RELATIVE))
 
     @property
+    def rounds(self) -> dict[str, Any]:
+        """How far the run to resume has come, if it goes in rounds. Otherwise it is empty."""
+        return self._header.get("rounds", {})
+
+    @property
     def is_due(self) -> bool:
         """Whether a write now keeps checkpoints under 5% of the run's time."""
         return time.perf_counter() >= self._next_write
@@ -118,12 +123,16 @@ class Checkpoint:
             "arguments to resume it."
         )
 
-    def load_clean(self, like: Labelled) -> Labelled:
-        """All the clean pairs of the file, given some that are shaped like them."""
-        tensors = {name: a for name, a in self._tensors.items() if name.startswith("['clean']")}
-        count = len(tensors["['clean'].status"])
+    def holds(self, name: str) -> bool:
+        """Whether the file has arrays under this name."""
+        return any(path.startswith(f"['{name}']") for path in self._tensors)
+
+    def load_pairs(self, name: str, like: Labelled) -> Labelled:
+        """All the file's pairs under this name, given some that are shaped like them."""
+        tensors = {path: a for path, a in self._tensors.items() if path.startswith(f"['{name}']")}
+        count = len(tensors[f"['{name}'].status"])
         like = jax.tree.map(lambda a: np.broadcast_to(a[:1], (count, *a.shape[1:])), like)
-        return restore(tensors, {"clean": like}, self.path, "this run")["clean"]
+        return restore(tensors, {name: like}, self.path, "this run")[name]
 
     def load_solves(self, into: Ledger) -> None:
         """Adds the file's solves to a ledger. It must come before `load`."""
@@ -140,8 +149,8 @@ class Checkpoint:
         remove_partial(self.path)
         return Saved(arrays=arrays, spent=Spent(**self._header["spent"]), history=history)
 
-    def save(self, saved: Saved, ledger: Ledger) -> None:
-        """Replaces the file in one step."""
+    def save(self, saved: Saved, ledger: Ledger, rounds: dict[str, Any] | None = None) -> None:
+        """Replaces the file in one step. Only a run in rounds gives `rounds`."""
         start = time.perf_counter()
         # The history is a tensor of bytes, since safetensors limits the size of the header.
         history = json.dumps([vars(epoch) for epoch in saved.history]).encode()
@@ -151,6 +160,7 @@ class Checkpoint:
             "settings": self._settings,
             "default_loss": self.default_loss,
             "spent": dataclasses.asdict(saved.spent),
+            "rounds": rounds or {},
         }
         _FILE.write(self.path, tensors, header)
         self._next_write = start + (1 + _PAUSE) * (time.perf_counter() - start)

@@ -26,11 +26,14 @@ from . import arguments
 from .account import Account
 from .arguments import LEARNING_RATE as LEARNING_RATE
 from .checkpoint import Checkpoint
-from .history import TrainResult
+from .history import Evaluate, TrainResult
 from .limits import Limits, Spent
+from .opening import opening_pairs
+from .planning import goes_in_rounds
 from .pool import Pool
 from .rollouts import RolloutTraining, for_horizon
-from .run import Evaluate, Run
+from .rounds import Rounds
+from .run import Run
 from .samples import SURVEYED, CleanPairs, Samples
 from .sources import AbstractSource
 from .step import Trainer
@@ -143,6 +146,7 @@ def train(
     )
     arguments.check_evaluation(evaluate, evaluate_every)
     learning_rate = arguments.choose_learning_rate(learning_rate, optimiser)
+    is_free_to_plan = constraint is not None and source is None and replay is None
     source = arguments.choose_source(source)
     replay = arguments.choose_replay(replay, source, constraint)
     sharing = find_sharing(model)
@@ -165,6 +169,7 @@ def train(
     )
 
     checkpoint = None if directory is None else Checkpoint(directory)
+    in_rounds = is_free_to_plan and goes_in_rounds(oracle, limits, checkpoint, devices)
     if checkpoint is not None:
         checkpoint.require_arguments(
             oracle=oracle,
@@ -184,7 +189,26 @@ def train(
             batch_size=batch_size,
             attack_batch_size=rows_per_step,
             model=model,
+            **({"rounds": attack_batch_size} if in_rounds else {}),
         )
+
+    own_optimiser = optimiser is not None
+    if optimiser is None:
+        assert learning_rate is not None
+        optimiser = soap(float(learning_rate))
+        schedule = linear_decay if schedule is None else schedule
+    trainer = Trainer(
+        optimiser=optimiser,
+        oracle=oracle,
+        constraint=constraint,
+        source=source,
+        loss=loss,
+        batch_size=batch_size,
+        trainable=trainable,
+        schedule=schedule,
+        devices=as_mesh(devices),
+    )
+    state = trainer.init(model)
 
     title = progress if isinstance(progress, str) else "Training"
     with (
@@ -192,55 +216,68 @@ def train(
         keeping_solves(oracle, on_solve=lambda count: show(solves=count)) as ledger,
     ):
         account = Account(oracle, ledger, as_mesh(devices))
-        clean = _clean_pairs(
-            oracle,
-            samples,
-            outputs=outputs,
-            source=source,
-            limits=limits,
-            account=account,
-            checkpoint=checkpoint,
-            devices=devices,
-        )
+        if not in_rounds:
+            clean = _clean_pairs(
+                oracle,
+                samples,
+                outputs=outputs,
+                source=source,
+                limits=limits,
+                account=account,
+                checkpoint=checkpoint,
+                devices=devices,
+            )
+        else:
+            clean = opening_pairs(
+                trainer,
+                samples,
+                model,
+                outputs=outputs,
+                limits=limits,
+                account=account,
+                checkpoint=checkpoint,
+            )
 
         if trains_torch(model):  # This tests the network, before anything is learnt from it.
             prepare(as_oracle(with_weights_loaded(model)), clean.pairs.model_inputs)
 
-        own_optimiser = optimiser is not None
-        if optimiser is None:
-            assert learning_rate is not None
-            optimiser = soap(float(learning_rate))
-            schedule = linear_decay if schedule is None else schedule
-        trainer = Trainer(
-            optimiser=optimiser,
-            oracle=oracle,
-            constraint=constraint,
-            source=source,
-            loss=loss,
-            batch_size=batch_size,
-            trainable=trainable,
-            schedule=schedule,
-            devices=as_mesh(devices),
-        )
-        state = trainer.init(model)
         trainer = arguments.with_default_loss(trainer, model, clean.pairs, checkpoint)
-        pool = Pool(trainer, samples, clean.pairs, rows_per_step=rows_per_step, replay=replay)
+        spent = Spent(
+            seconds=time.perf_counter() - start,
+            solves=clean.num_solves,
+            setup_solves=clean.num_solves,
+        )
+        if checkpoint is not None:
+            trials = behaviour(trainer, model, samples, clean.pairs, own_optimiser=own_optimiser)
+            checkpoint.require_behaviour(trials)
+        if in_rounds:
+            rounds = Rounds(
+                trainer,
+                state,
+                samples,
+                clean.pairs,
+                limits=limits,
+                account=account,
+                largest_round=attack_batch_size,
+                key=key,
+                evaluate=evaluate,
+                evaluate_every=evaluate_every,
+            )
+            return rounds.finish(spent, checkpoint, show)
+
         _require_first_pair(trainer, model, samples, limits, spent=clean.num_solves)
-        seconds = time.perf_counter() - start
         run = Run(
             trainer,
             state,
-            pool,
+            Pool(trainer, samples, clean.pairs, rows_per_step=rows_per_step, replay=replay),
             limits=limits,
             account=account,
-            spent=Spent(seconds=seconds, solves=clean.num_solves, setup_solves=clean.num_solves),
+            spent=spent,
             key=key,
             evaluate=evaluate,
             evaluate_every=evaluate_every,
         )
         if checkpoint is not None:
-            trials = behaviour(trainer, model, samples, clean.pairs, own_optimiser=own_optimiser)
-            checkpoint.require_behaviour(trials)
             run.resume_or_save(checkpoint)
         return run.finish(checkpoint, show)
 
@@ -279,7 +316,7 @@ def _clean_pairs(
     if checkpoint is None or not checkpoint.exists:
         return CleanPairs(fresh.pairs, num_solves)
 
-    saved = checkpoint.load_clean(like=fresh.pairs)
+    saved = checkpoint.load_pairs("clean", like=fresh.pairs)
     if oracle is not None and not same_labels(saved, fresh.pairs, oracle.noise):
         raise checkpoint.refusal("the oracle's outputs differ")
     return CleanPairs(saved, num_solves)

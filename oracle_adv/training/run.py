@@ -1,7 +1,6 @@
 """A run in progress: its steps, its clock and its history."""
 
 import time
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,18 +12,15 @@ from ..core.progress import ShowProgress
 from ..core.sharing import with_sharing
 from ..core.status import Status, valid_mean
 from ..execution.devices import agree, local, replicate, writes
-from ..execution.tracing import outside_trace_scope
 from ..external.torch_training import with_own_networks, with_weights_loaded
 from .account import Account, Charge
 from .checkpoint import Checkpoint, Saved
-from .history import Epoch, TrainResult
+from .history import Epoch, Evaluate, TrainResult, evaluated
 from .limits import Limits, Spent
 from .pool import Pool, Rows
 from .sources import Draw
 from .step import Trainer, TrainState, train_step
 from .watch import AttackWatch
-
-Evaluate = Callable[[Any], Mapping[str, float]]
 
 
 class Run:
@@ -227,11 +223,7 @@ class Run:
         is_due = is_last or self.shuffle.epoch % self.evaluate_every == 0
         if self.evaluate is None or not is_due:
             return None
-        with outside_trace_scope():
-            figures = self.evaluate(with_weights_loaded(self.model))
-        if not isinstance(figures, Mapping):
-            raise TypeError("`evaluate` must return a mapping from names to numbers.")
-        return {name: float(value) for name, value in figures.items()}
+        return evaluated(self.evaluate, with_weights_loaded(self.model))
 
     def _divergence(self, where: str = "") -> FloatingPointError:
         return FloatingPointError(
