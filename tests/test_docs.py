@@ -38,6 +38,8 @@ PAGES = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")])
 def test_a_page_runs_and_prints_no_nan(path, tmp_path):
     for module in re.findall(r"^(?:import|from) (torch|neuralop)\b", code_in(path), re.MULTILINE):
         importlib.import_module(module)  # Without it, the test is skipped.
+    if "import cantera" in code_in(path):
+        pytest.importorskip("cantera")
     assert "nan" not in run(code_in(path), tmp_path)
 
 

@@ -13,6 +13,7 @@ from .cache import compilation_cache
 from .generate import generate
 from .interrupts import exit_interrupted, exit_soon_after_ctrl_c
 from .messages import one_line
+from .propose import propose
 from .run import run
 from .train import train
 
@@ -31,7 +32,8 @@ def main(args: Sequence[str] | None = None) -> None:
 
     # As a decorator, the cache is opened only once the arguments are parsed.
     commands = {
-        command.__name__: compilation_cache()(command) for command in (run, generate, audit, train)
+        command.__name__: compilation_cache()(command)
+        for command in (run, generate, audit, train, propose)
     }
     try:
         tyro.extras.subcommand_cli_from_dict(

@@ -40,7 +40,9 @@ def generate(
         raise ValueError(f"--out must end in .npz, but is {out}.")
     with claim_out(out.parent, (out.name,), overwrite) as files:
         oracle = solver.build()
-        xs = jax.tree.map(np.asarray, data.load(solver, keys.train, split="train").inputs)
+        xs = jax.tree.map(
+            np.asarray, data.load(solver, keys.train, split="train", keep_failed=True).inputs
+        )
         store = out.with_name(f".{out.name}.solves")
         with keeping.until_finished([oracle], store, overwrite=overwrite):
             with showing_solves(oracle, batch_size(xs, "inputs")):

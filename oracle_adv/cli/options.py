@@ -13,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..core import trees
 from ..core.arguments import check_count
+from ..core.batches import batch_size
 from ..core.precision import check_batch
 from ..data.dataset import Dataset, load_dataset
 from ..execution.devices import Devices
@@ -85,20 +86,24 @@ def devices_from(count: int | None) -> Devices:
 class Solver:
     """The oracle."""
 
-    oracle: str
+    oracle: str | None = None
     """burgers, darcy, navier-stokes or kuramoto-sivashinsky for a benchmark's; a solver with
     settings, such as "burgers(num_points=128, viscosity=0.01)"; or module:name for an oracle or a
-    JAX function."""
+    JAX function. Only `train --clean` on stored outputs does without one."""
     size: Size = "reduced"
     """The size of a benchmark."""
 
     def benchmark(self, instead_of: str) -> Problem:
         """The benchmark, to supply what the user did not. Without one, the error asks for that."""
+        if self.oracle is None:
+            raise ValueError(f"This needs {instead_of}.")
         if self.oracle not in PROBLEMS:
             raise ValueError(f"With an oracle of your own this needs {instead_of}.")
         return PROBLEMS[self.oracle](self.size)
 
     def build(self) -> AbstractOracle:
+        if self.oracle is None:
+            raise ValueError("This needs --oracle: a benchmark's name, or module:name.")
         if self.oracle in PROBLEMS:
             return PROBLEMS[self.oracle](self.size).oracle
         name, _, rest = self.oracle.partition("(")
@@ -173,11 +178,22 @@ class Data:
         names = _one_or_several(self.output_key)
         return names if isinstance(names, str) else "output"
 
-    def load(self, solver: Solver, key: PRNGKeyArray, split: Literal["train", "test"]) -> Dataset:
-        """Reads or imports the inputs, or draws as many as the benchmark has for this split."""
+    def load(
+        self,
+        solver: Solver,
+        key: PRNGKeyArray,
+        split: Literal["train", "test"],
+        *,
+        keep_failed: bool = False,
+    ) -> Dataset:
+        """Reads or imports the inputs, or draws as many as the benchmark has for this split.
+
+        Runs that a file marks as failed are left out, unless `keep_failed` is true.
+        """
         check_count_option("--samples", self.samples)
         if self.inputs is not None and not is_import(self.inputs):
-            return self._read(self.inputs)
+            dataset = self._read(self.inputs)
+            return dataset if keep_failed else _without_failed_runs(dataset)
         if self != Data(inputs=self.inputs, box=self.box, samples=self.samples):
             raise ValueError("Of the options for the inputs, only --samples works without a file.")
         if self.inputs is None and self.box is not None:
@@ -251,6 +267,27 @@ class Data:
                 codes = ", ".join(f"{text!r} is {code}" for code, text in enumerate(texts))
                 print(f"In {name!r}, {codes}. --categories sets other codes.", file=sys.stderr)
         return dataclasses.replace(dataset, outputs=None) if self.ignore_outputs else dataset
+
+
+def _without_failed_runs(dataset: Dataset) -> Dataset:
+    """An entry that is NaN in all runs is no sign of a failure. It may lie outside a mask."""
+    if dataset.outputs is None:
+        return dataset
+    failed = np.zeros(batch_size(dataset.outputs, "outputs"), bool)
+    for leaf in jax.tree.leaves(dataset.outputs):
+        is_missing = ~np.isfinite(leaf).reshape(len(leaf), -1)
+        failed |= np.any(is_missing & ~is_missing.all(axis=0), axis=1)
+    if not failed.any():
+        return dataset
+    if failed.all():
+        raise ValueError("Every run of --inputs lacks some of its outputs.")
+    print(
+        f"Left out {failed.sum()} of {len(failed)} runs, whose outputs are blank or NaN. The first "
+        f"is sample {failed.argmax()}.",
+        file=sys.stderr,
+    )
+    inputs, outputs = trees.take((dataset.inputs, dataset.outputs), ~failed)
+    return dataclasses.replace(dataset, inputs=inputs, outputs=outputs)
 
 
 def _one_or_several(names: list[str] | None) -> str | list[str] | None:

@@ -12,7 +12,6 @@ from ..core import trees
 from ..execution.devices import Devices
 from ..models.saving import save_model
 from ..oracles.labels import label
-from ..oracles.protocol import AbstractOracle
 from ..storage.atomic import write_json
 from ..storage.folders import Results
 from ..storage.pairs import write_arrays
@@ -72,7 +71,7 @@ def train(
         clean: Train on the clean inputs, with no attack.
         epochs: The most passes over the inputs: 100, unless there is another limit.
         max_seconds: A limit on the training time.
-        max_solves: A limit on the solver calls.
+        max_solves: A limit on the solver calls. If it is small, each solve is chosen with care.
         horizon: For a model that is applied to its own output, the steps of its rollouts.
         feedback: With --horizon, what axis 0 of a state holds if that is larger than an output: a
             window of the latest frames, or the output's channels and then constant ones.
@@ -84,7 +83,7 @@ def train(
     """
     chosen_devices = devices_from(devices)
     keys = keys_from(seed)
-    oracle = solver.build()
+    oracle = None if clean and solver.oracle is None else solver.build()
     model_file = out / _MODEL
     checkpoints = out / ".train-checkpoints"
     if clean and budget != Budget():
@@ -94,13 +93,15 @@ def train(
             f"--out would replace {model}, which the run needs to resume. Choose another."
         )
     dataset = data.load(solver, keys.train, split="train")
+    if oracle is None and dataset.outputs is None:
+        raise ValueError("Without --oracle, the file needs outputs. Name them with --output-key.")
     constraint = None
     if not clean:
         constraint = budget.build(
             solver, dataset.inputs, box=data.box, categories=dataset.categories
         )
     if model is None:
-        initial_model = _new_model(solver, oracle, dataset.inputs, keys.model, chosen_devices)
+        initial_model = _new_model(solver, dataset.inputs, keys.model, chosen_devices)
     else:
         initial_model = model_from(model, like, add_channel)
 
@@ -165,16 +166,19 @@ def _save(trained: TrainResult, files: Results) -> None:
 
 def _summary(trained: TrainResult) -> str:
     last = trained.history[-1]
+    if trained.held_out is not None:
+        return (
+            f"Trained for {len(trained.history)} rounds, {last.seconds:.0f} s and "
+            f"{last.num_solves} solves. {trained.held_out}"
+        )
     return (
         f"Trained for {len(trained.history)} epochs, {last.seconds:.0f} s and {last.num_solves} "
         f"solves. The last epoch's loss was {last.loss:.3g}."
     )
 
 
-def _new_model(
-    solver: Solver, oracle: AbstractOracle, xs: PyTree, key: PRNGKeyArray, devices: Devices
-) -> Callable:
+def _new_model(solver: Solver, xs: PyTree, key: PRNGKeyArray, devices: Devices) -> Callable:
     """A benchmark's untrained model, which takes its scales from the first few pairs."""
     benchmark = solver.benchmark(instead_of="--model")
-    pairs = label(oracle, trees.take(xs, slice(64)), devices=devices)
+    pairs = label(benchmark.oracle, trees.take(xs, slice(64)), devices=devices)
     return benchmark.make_model(key, trees.take(pairs, pairs.ok))

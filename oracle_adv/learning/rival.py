@@ -30,10 +30,11 @@ from .runs import OutputUnits, Runs, predictions_of
 from .selection import choose_batch
 from .stand_in import Learner, StandIn
 
-_FIRST_UPDATES = 600  # Of a new network,
-_LATER_UPDATES = 100  # and of one that has learnt the earlier pairs.
+# The attack finds the flaws of the worse network, so the rival trains for longer than the model.
+_FIRST_UPDATES = 1200  # Of a new network,
+_LATER_UPDATES = 300  # and of one that has learnt the earlier pairs.
 _CANDIDATES = 2  # For each proposal.
-_STEPS = 12  # Of each attack.
+_STEPS = 24  # Of each attack.
 _IMITATED = 512  # The inputs at which a network imitates a model that has no gradient.
 _MOST_COMPARED = 4096  # Candidates keep their distance from so many of the latest inputs.
 _CLOSE = 0.3  # As a share of a typical change. Inputs this close teach much the same.

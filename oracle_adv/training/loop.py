@@ -71,6 +71,18 @@ def train(
 ) -> TrainResult:
     """Trains a model: on the clean inputs, or, given a constraint, on attacked ones.
 
+    ```python
+    base = train(model, oracle, xs, key=key, epochs=100).model
+    hardened = train(base, oracle, xs, LpBall(0.5), key=key, epochs=50).model
+    frugal = train(base, oracle, xs, LpBall(0.5), key=key, outputs=ys, max_solves=256).model
+    ```
+
+    Where solves are scarce, or the oracle has no VJP, hardening goes *in rounds*: it chooses inputs
+    as [`propose`][oracle_adv.propose] does, solves them, and trains on all pairs so far. It then
+    returns the model that is best on held-out pairs, and warns if training made it worse. Solves
+    are scarce if `max_solves` is below 4096, or below 8 for each input. A `source`, a `replay`, a
+    `horizon` or a `Rollout` rules rounds out.
+
     The run ends at the first of `epochs`, `max_seconds` and `max_solves`. A failed solve never
     becomes a label: the sample is left out of that epoch, and a warning says why. The model is
     called as `model(x)`, in inference mode.
@@ -82,7 +94,8 @@ def train(
         xs: Clean inputs, with the batch on the leading axis.
         constraint: How far inputs may move. The default, `None`, trains on the clean inputs.
         key: One random key, for the order of the samples and for the source.
-        epochs: The most passes over `xs`. The default is 100, unless another limit is given.
+        epochs: The most passes over `xs`. The default is 100, unless another limit is given. In
+            rounds, each epoch allows one new solve for each input.
         max_seconds: The most training time, compilation included. At least one step is taken.
         max_solves: The most solver calls, over all samples. It needs a `constraint`. For an
             `ExternalOracle` they are the calls of your `forward`, in a `Rollout` too. With a
@@ -98,7 +111,8 @@ def train(
             `"channels"` if it holds the output's channels and then constant ones; or a function
             from a state and an output to the next state.
         outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
-            there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset].
+            there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset]. In
+            rounds, their inputs are never solved, and two inputs very near them make that check.
             They are not used with a `horizon`.
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
         replay: How many earlier pairs are trained on again with each new one: by default 1 for
@@ -113,15 +127,16 @@ def train(
         batch_size: The pairs in each update. The default is 16.
         attack_batch_size: How many pairs are drawn against one model before it is updated on
             them, rounded up to a multiple of `batch_size`. The default is 128. In clean training
-            too, limits are checked and checkpoints written only after this many pairs.
+            too, limits are checked and checkpoints written only after this many pairs. It is also
+            the usual size of a round, if the solves would fill more than eight such rounds.
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
             leaf, or a prefix of the model's tree with booleans. The default is all of them.
             Of a PyTorch module, only the parameters with `requires_grad` are trained.
         evaluate: A function from the model to a mapping of names to numbers, for the history.
             Its time does not count as training time. A PyTorch module that it is given goes on
             changing, so copy one that you want to keep.
-        evaluate_every: The epochs between calls of `evaluate`; by default 1. The final model is
-            always evaluated.
+        evaluate_every: The epochs or rounds between calls of `evaluate`; by default 1. The final
+            model is always evaluated.
         directory: Where to keep a checkpoint; by default nowhere. The same call then resumes a
             run that was killed, and returns at once for one that has finished.
         devices: The devices that share the solves and each update, such as `jax.devices()`. By
@@ -129,8 +144,8 @@ def train(
         progress: Whether to show a progress bar on a terminal, as by default; or the bar's title.
 
     Returns:
-        The trained model, the history, the name of the limit that ended the run, and the pairs
-        that an `ExternalOracle` solved for it.
+        The trained model, the history, the name of the limit that ended the run, the pairs that an
+        `ExternalOracle` solved for it, and after rounds the losses on held-out pairs.
     """
     start = time.perf_counter()
     constraint = None if constraint is None else as_constraint(constraint)

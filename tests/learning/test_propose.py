@@ -80,7 +80,9 @@ def test_adding_proposals_to_the_table_does_not_widen_a_ball():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_gradient", [True, False])
-def test_proposed_fields_have_larger_errors_than_random_ones(has_gradient, rng):
+def test_proposed_fields_have_larger_errors_than_random_ones(has_gradient, rng, monkeypatch):
+    monkeypatch.setattr("oracle_adv.learning.rival._FIRST_UPDATES", 400)
+
     def spoilt(x, numpy=jnp):
         return x + 4 * numpy.maximum(x.mean(), 0) ** 2
 

@@ -103,7 +103,8 @@ def test_a_normalised_network_resumes_and_is_saved_whole(tmp_path):
 
     def run(module, **options):
         model = oa.normalised(oa.TorchModel(module), XS, 5 * XS)
-        return oa.train(model, SIN, XS, oa.LpBall(0.3), max_solves=60, **QUIET, **options)
+        options |= {"source": oa.Reuse(), "max_solves": 60}
+        return oa.train(model, SIN, XS, oa.LpBall(0.3), **QUIET, **options)
 
     whole = run(network())
     with pytest.raises(KeyboardInterrupt):

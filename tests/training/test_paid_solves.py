@@ -13,6 +13,7 @@ XS = np.float32(np.random.default_rng(0).uniform(-1, 1, (12, 2)))
 MODEL = Linear(np.eye(2, dtype=np.float32))
 BALL = oa.LpBall(0.5)
 QUICK = {"key": jax.random.key(0), "optimiser": optax.sgd(0.01), "progress": False}
+QUICK["source"] = oa.Reuse()  # Left to itself, `train` would spend so few solves in rounds.
 
 
 class Solver:

@@ -215,5 +215,5 @@ def test_bad_arguments_are_named(changes, message):
 
 def test_too_few_solves_are_named_as_data():
     with pytest.raises(ArgumentError, match="too few: the clean inputs take 16") as caught:
-        oa.train(MODEL, ORACLE, XS, oa.LpBall(1), max_solves=16, **QUIET)
+        oa.train(MODEL, ORACLE, XS, oa.LpBall(1), max_solves=16, source=oa.Reuse(), **QUIET)
     assert Argument("max_solves", 16) in caught.value.args
