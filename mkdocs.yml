@@ -21,6 +21,7 @@ nav:
       - guided.md
       - metrics.md
       - training.md
+      - simulator.md
       - devices.md
       - extending.md
   - oracles.md

@@ -71,7 +71,12 @@ def fit_model(kind, inputs, outputs, seed):
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         if kind == "mlp":
             network = MLPRegressor(
-                hidden_layer_sizes=(32, 32), activation="tanh", solver="lbfgs", max_iter=1000, tol=0, random_state=seed
+                hidden_layer_sizes=(32, 32),
+                activation="tanh",
+                solver="lbfgs",
+                max_iter=1000,
+                tol=0,
+                random_state=seed,
             )
             pipeline = make_pipeline(StandardScaler(), network)
             scaled = TransformedTargetRegressor(pipeline, transformer=StandardScaler())

@@ -201,6 +201,6 @@ def test_a_failed_write_prints_the_figures_and_keeps_the_solves(monkeypatch, cap
         patch.setattr(Results, "writing", full_disk)
         in_this_process(line)
     printed = capsys.readouterr()
-    assert "60 solves. The last epoch's loss" in printed.out and "Kept 60 solves" in printed.err
+    assert "60 solves. The best model" in printed.out and "Kept 60 solves" in printed.err
     in_this_process(line)
     assert len(calls()) == len(oa.load_dataset("out/training_solves.npz").inputs) == 60
