@@ -37,6 +37,7 @@ DATA = ["--inputs", "results", "--output-key", "drag", "--model", "user.py:model
 def _results(tmp_path, monkeypatch, rng):
     """Two files of ten runs. The last run of each failed."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("oracle_adv.learning.process_pool._POOL", 256)
     (tmp_path / "user.py").write_text(USER)
     (tmp_path / "box.toml").write_text(BOX)
     (tmp_path / "results").mkdir()

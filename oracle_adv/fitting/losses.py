@@ -17,7 +17,12 @@ Loss = Callable[[PyTree[Array], PyTree[Array]], Float[Array, ""]]
 class RelativeLoss(eqx.Module):
     """The relative error of one sample: ||prediction - target|| / max(||target||, floor).
 
-    If that divisor is zero, the loss is ||prediction - target|| itself.
+    ```python
+    result = train(model, oracle, xs, key=key, loss=RelativeLoss(floor=0.1))
+    ```
+
+    The norms are 2-norms over all entries of all outputs, so it suits a single field. If the
+    divisor is zero, the loss is ||prediction - target|| itself.
 
     Attributes:
         floor: The smallest divisor, which keeps targets near zero from drowning out the others.
@@ -31,7 +36,11 @@ class RelativeLoss(eqx.Module):
 
 
 class SquaredLoss(eqx.Module):
-    """The mean squared error of one sample, over all the entries of its target."""
+    """The mean squared error of one sample, over all the entries of its target.
+
+    Pass it to [`train`][oracle_adv.train] as `loss=SquaredLoss()`. It is in the outputs' own units,
+    so a large output drowns out a small one. `train`'s default loss does not have that fault.
+    """
 
     def __call__(self, prediction: PyTree[Array], target: PyTree[Array]) -> Float[Array, ""]:
         return jnp.mean(trees.flatten(residual(prediction, target)) ** 2)

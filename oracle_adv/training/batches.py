@@ -35,9 +35,15 @@ def attacked_batches(
 ) -> Iterator[Batch]:
     """Yields `(inputs, labels)` for your own loop: NumPy batches of attacked, labelled inputs.
 
+    ```python
+    for inputs, labels in attacked_batches(TorchModel(net), oracle, xs, ball, key=key, epochs=5):
+        update(net, torch.as_tensor(inputs), torch.as_tensor(labels))  # Your own training step
+    ```
+
     Each batch is drawn when you ask for it, against the model as it is then. So it suits models
     that are updated in place: a `TorchModel`, or a Flax NNX module. Failed samples are left out
-    with a warning, and it is an error if a whole epoch fails.
+    with a warning, and it is an error if a whole epoch fails. If solves are costly or the oracle
+    has no VJP, [`propose`][oracle_adv.propose] spends them better.
 
     Args:
         model: Any callable on one sample.

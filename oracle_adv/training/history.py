@@ -22,7 +22,7 @@ def evaluated(evaluate: Evaluate, model: Any) -> dict[str, float]:
 
 @dataclasses.dataclass(frozen=True)
 class Epoch:
-    """One row of a training history. A limit may cut the last epoch short.
+    """One row of `TrainResult.history`. A limit may cut the last epoch short.
 
     A run that goes [in rounds](training.md#when-solves-are-scarce) has one row for each round, and
     measures no `attack_gain` and no `spectrum`.
@@ -103,10 +103,10 @@ class HeldOut:
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
-    """What `train` returns.
+    """What [`train`][oracle_adv.train] returns.
 
     Attributes:
-        model: The trained model.
+        model: The trained model. For a `TorchModel`, the PyTorch module is `model.module`.
         history: One `Epoch` for each pass over the inputs, or for each round.
         stopped_by: The limit that ended the run: `"epochs"`, `"max_seconds"` or `"max_solves"`.
             It is `"constraint"` if a run in rounds found no more new inputs to solve.

@@ -49,6 +49,9 @@ class _AbstractRandom(AbstractSource):
 class RandomSolver(_AbstractRandom):
     """Draws a random perturbation as large as the radius, and has the oracle label it.
 
+    Pass it to [`train`][oracle_adv.train] as `source=RandomSolver()`. A pair takes one solve and no
+    gradient, and does not depend on the model.
+
     Each is a Gaussian or a Matern field with no mean, of a correlation length from 0.015 to 0.24.
     Under `Flips`, the entries flip where such a field, or its high or middle band, is largest.
     In a `Box`, points are drawn evenly from all of it.
@@ -62,7 +65,8 @@ class RandomSolver(_AbstractRandom):
 class RandomClean(_AbstractRandom):
     """Draws the perturbations of `RandomSolver`, but keeps the clean input's label.
 
-    That label is wrong, and teaches the model to ignore its input. It serves as a baseline only.
+    That label is wrong, and teaches the model to ignore its input. It serves as a baseline only:
+    pass it to [`train`][oracle_adv.train] as `source=RandomClean()`. It solves no perturbed input.
 
     Attributes:
         jitter: Each draw scales the radius by a uniform factor within this distance of 1. The

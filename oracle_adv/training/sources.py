@@ -24,7 +24,7 @@ _REUSE_DIRECTIONS = 8  # Finite differences in each of `Reuse`'s gradients, if t
 
 
 class Draw(eqx.Module):
-    """What a source makes of one clean input in one epoch.
+    """What `AbstractSource.draw` returns: the training pair for one clean input in one epoch.
 
     Attributes:
         pair: The model's input, its label and their status.
@@ -79,6 +79,13 @@ class AbstractSource(eqx.Module):
 class Attacked(AbstractSource):
     """The paper's method: attack each input afresh in every epoch, and train on the result.
 
+    ```python
+    train(model, oracle, xs, LpBall(0.5), key=key, source=Attacked(steps=5))
+    ```
+
+    With the defaults a pair takes six solves, of which only the last becomes a label. So at equal
+    cost the default source, [`Reuse`][oracle_adv.Reuse], usually gives the better model.
+
     Attributes:
         objective: What the attack maximises. The default is the true error, `Discrepancy()`.
             Whatever it is, the label is the oracle's.
@@ -125,6 +132,10 @@ class Reuse(AbstractSource):
     The size of that perturbation is the radius times the fourth root of a uniform number. So all
     sizes occur, but most lie near the boundary, where errors are largest. In a `Box`, half of the
     next points come from anywhere in it instead, and the others from a short step uphill.
+
+    Where the gradient is zero or fails, the step is random and costs nothing more. If the oracle
+    has no VJP at all, each draw spends up to 8 more solves on finite differences. There
+    [`train`][oracle_adv.train] does not use this source, unless you pass `source=Reuse()`.
 
     Attributes:
         reset: The chance, in each epoch, that a sample returns to its clean input. The default is

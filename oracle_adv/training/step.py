@@ -53,6 +53,9 @@ class TrainState(eqx.Module):
 class Seeds(eqx.Module):
     """The clean inputs of one adversarial step. The source draws a pair near each of them.
 
+    Pass them to [`train_step`][oracle_adv.train_step] in the place of labelled pairs.
+    [The guide](training.md#your-own-loop) has an example.
+
     Attributes:
         inputs: The clean inputs, with the batch on the leading axis. One that holds NaN fails.
         radii: How far each may move.
@@ -99,6 +102,8 @@ def _as_optional_constraint(constraint: Constraints | None) -> AbstractConstrain
 
 class Trainer(eqx.Module):
     """The settings of `train_step`, which stay fixed during training.
+
+    Only a loop of your own needs one. [`train_step`][oracle_adv.train_step] has an example.
 
     Attributes:
         optimiser: Any Optax transformation.
@@ -179,6 +184,16 @@ def train_step(
     span: Float[Array | np.ndarray, " 2"] | None = None,
 ) -> tuple[TrainState, StepReport]:
     """Trains on one batch, in updates of `trainer.batch_size` pairs. It is pure and compiled.
+
+    ```python
+    trainer = Trainer(optax.adam(1e-3))
+    state = trainer.init(model)
+    for pairs in batches:  # Each is a `Labelled`, as from `label(oracle, xs)`.
+        state, report = train_step(trainer, state, pairs)
+    model = state.model
+    ```
+
+    It is the step inside [`train`][oracle_adv.train], for those who write their own loop.
 
     Given `Seeds`, it first draws a pair for each against the current model. Failed pairs never
     reach the loss, and an update with no valid pair is skipped.
