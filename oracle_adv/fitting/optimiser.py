@@ -50,7 +50,7 @@ _State = tuple[Int[Array, ""], list[_Moments]]
 def soap(learning_rate: float, weight_decay: float = 1e-4) -> optax.GradientTransformation:
     """Adam in the eigenbasis of each weight matrix's gradients (SOAP; Vyas et al., 2024).
 
-    It is the default optimiser of [`train`][oracle_adv.train], and an ordinary Optax transformation.
+    It is the default optimiser of [`train`][oracle_adv.train], and a plain Optax transformation.
     To change its settings:
 
     ```python
