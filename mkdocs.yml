@@ -22,6 +22,7 @@ nav:
       - metrics.md
       - training.md
       - simulator.md
+      - rollouts.md
       - devices.md
       - extending.md
   - oracles.md

@@ -17,6 +17,7 @@ from .attacks.stateful_rules import Accumulate, Adam, OptaxRule
 from .attacks.verify import Verification, verify
 from .auditing.driver import audit
 from .auditing.result import Audit
+from .auditing.rollout_result import RolloutAudit
 from .checking.dataset import DatasetCheck, check_dataset
 from .checking.oracle import Check, OracleCheck, check_oracle
 from .constraints.ball import LpBall
@@ -189,6 +190,7 @@ __all__ = [
     "Residual",
     "Reuse",
     "Rollout",
+    "RolloutAudit",
     "Seeds",
     "SingularTriplets",
     "Solution",

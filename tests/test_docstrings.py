@@ -16,15 +16,18 @@ from oracle_adv import testing
 
 # The modules whose public names must describe all their arguments and their result.
 DESCRIBED = (
+    "oracle_adv.auditing",
     "oracle_adv.checking",
     "oracle_adv.constraints",
     "oracle_adv.core",
+    "oracle_adv.data",
     "oracle_adv.external",
     "oracle_adv.fields",
     "oracle_adv.metrics",
     "oracle_adv.models.adapted",
     "oracle_adv.models.deeponet",
     "oracle_adv.models.fno",
+    "oracle_adv.models.recurrent",
     "oracle_adv.models.saving",
     "oracle_adv.oracles.error_operator",
     "oracle_adv.oracles.function",
@@ -33,6 +36,7 @@ DESCRIBED = (
     "oracle_adv.oracles.protocol",
     "oracle_adv.oracles.tasks",
     "oracle_adv.oracles.wrappers",
+    "oracle_adv.problems",
     "oracle_adv.solvers",
     "oracle_adv.testing",
 )

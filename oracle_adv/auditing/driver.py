@@ -13,6 +13,7 @@ from ..core.arguments import check_count, check_positive
 from ..core.errors import Argument, ArgumentError
 from ..core.keys import as_key
 from ..core.output_errors import Choices
+from ..core.unrolling import Feedback, check_horizon
 from ..execution.devices import Devices
 from ..execution.stages import sharing_models
 from ..execution.tracing import trace_scope
@@ -31,6 +32,8 @@ from .outcomes import Outcomes
 from .outputs import OutputOptions, masked_oracle
 from .record import make_record
 from .result import Audit
+from .rollout_result import RolloutAudit
+from .rollouts import RolloutOptions, audit_rollouts
 from .search import Searched, search, without_flat_derivatives
 from .setup import Setup, make_setup
 
@@ -47,6 +50,8 @@ def audit(
     constraint: Constraints | None = None,
     *,
     max_error: float | None = None,
+    horizon: int | None = None,
+    feedback: Feedback = None,
     measure: Choices = None,
     key: PRNGKeyArray | None = None,
     outputs: PyTree = None,
@@ -65,7 +70,7 @@ def audit(
     check: bool = True,
     devices: Devices = None,
     progress: bool = True,
-) -> Audit:
+) -> Audit | RolloutAudit:
     """Finds out whether a surrogate can be trusted near these inputs.
 
     It measures the clean error, and checks the derivatives of the oracle and the model. It screens
@@ -78,8 +83,13 @@ def audit(
     and passes it only after levelling off well under the limit. It spends no solves on smaller
     radii or local metrics.
 
-        report = audit(model, oracle, xs, max_error=0.05)
-        assert report.verdict == "pass", report.reasons
+    Example:
+        ```python
+        oracle = oa.FunctionOracle(jnp.sin)
+        xs = np.random.default_rng(0).uniform(-0.5, 0.5, (16, 4))
+        report = oa.audit(lambda x: x - x**3 / 6, oracle, xs, max_error=0.05)
+        print(report.verdict)  # -> pass
+        ```
 
     Args:
         model: Any callable on one sample, or a mapping from names to several. A
@@ -89,7 +99,14 @@ def audit(
         constraint: How far each input may move. The default is
             [`DataBall(xs)`][oracle_adv.DataBall]: one standard deviation of the changes that the
             inputs themselves show. That takes at least 8 inputs.
-        max_error: The largest error that passes, such as 0.05 for 5%. Without it nothing passes.
+        max_error: The largest error that passes, such as 0.05 for 5%. By default nothing passes.
+        horizon: For a model and an oracle that each map a state to the next, the steps to roll
+            them out for. The audit then compares rollouts from clean, randomly changed and attacked
+            starts, and looks for blow-ups over ten times as many steps. Its attack takes 20
+            `steps` by default, `max_solves` counts single steps, and `max_seconds` is checked only
+            between stages. It takes no `suites` or `reference`. By default nothing is rolled out.
+        feedback: With a `horizon`, how an output makes the next state, as for
+            [`train`][oracle_adv.train]. By default it replaces the state, or the part that it fits.
         measure: What each output's root mean square error is divided by. An output is a leaf, a
             channel or an entry of a short vector, and the worst one counts. `"spread"` is the
             standard deviation of its clean targets, `"relative"` is its own value at the same
@@ -97,12 +114,14 @@ def audit(
             error itself. A dictionary by name, or a list, gives one of those for each output. The
             default is `"spread"`, or `"relative"` for a scalar of one sign that spans decades.
         key: The random key of the attacks. The default is `jax.random.key(0)`.
-        outputs: The stored targets of `xs`, if there are any. A few are solved again, and it is an
-            error if they are not the oracle's. If they match to rounding, a solver outside JAX
-            does not solve the others.
+        outputs: The stored targets of `xs`; by default there are none. A few are solved again, and
+            it is an error if they are not the oracle's. If they match to rounding, a solver outside
+            JAX does not solve the others.
         categories: The texts that the codes of a table's columns stand for, such as those of a
-            [`Dataset`][oracle_adv.Dataset]. The report and `worst.csv` then show the texts.
-        suites: Shifted inputs on which to measure the error too, as `{suite: {set: batch}}`.
+            [`Dataset`][oracle_adv.Dataset]. The report and `worst.csv` then show the texts, where
+            by default they show the codes.
+        suites: Shifted inputs on which to measure the error too, as `{suite: {set: batch}}`. By
+            default there are none.
         samples: How many of the most promising inputs to attack in full. The default is 32.
         steps: The gradient evaluations of each full attack. The default is that of
             [`attack`][oracle_adv.attack]. A guided search does not use it.
@@ -119,20 +138,22 @@ def audit(
         output_mask: True for the entries of an output that count, such as the sea and not the
             land. It is shaped like one output. By default all count, apart from those that
             the oracle's own `output_mask` leaves out.
-        output_weights: How much each entry of an output counts, such as the area of its cell.
+        output_weights: How much each entry of an output counts, such as the area of its cell. By
+            default all count alike.
         output_scale: Divides each entry of an output first. With `measure="absolute"` it gives
-            each output a tolerance of its own.
+            each output a tolerance of its own. By default nothing is scaled.
         output_name: What the report and `measure` call an output that is one array. The entries
-            of a dictionary go by their keys.
+            of a dictionary go by their keys. The default is `"output"`.
         check: Whether to test the derivatives before the search. It is an error if the oracle's is
             more than 5% off, and a model's is then given up for the guided search. Without the
-            test, a verdict is only as good as those derivatives.
+            test, a verdict is only as good as those derivatives. The default is true.
         devices: The devices to share the samples between, such as `jax.devices()`. By default it
             uses one.
         progress: Whether to show a progress bar on a terminal. It does by default.
 
     Returns:
-        An [`Audit`][oracle_adv.Audit], to print, show in a notebook, or save.
+        An [`Audit`][oracle_adv.Audit], to print, show in a notebook, or save. With a `horizon` it
+        is a [`RolloutAudit`][oracle_adv.RolloutAudit].
     """
     check_count("samples", samples)
     check_count("solves_per_input", solves_per_input, least=SCREENING_ROUNDS)
@@ -154,9 +175,35 @@ def audit(
     models, histories = _models_and_histories(model)
     suites = suites or {}
     _check_suites(suites)
+    check_horizon(horizon, feedback)
+    for name, value in {"suites": suites or None, "reference": reference}.items():
+        if horizon is not None and value is not None:
+            raise ArgumentError(Argument(name), " cannot go with ", Argument("horizon"), ".")
     with within_limits(
         oracle, max_seconds=max_seconds, max_solves=max_solves, devices=devices, progress=progress
     ) as limits:
+        if horizon is not None:
+            rollout_options = RolloutOptions(
+                horizon=int(horizon),
+                feedback=feedback,
+                max_error=None if max_error is None else float(max_error),
+                outputs=options,
+                samples=samples,
+                steps=steps,
+                check=check,
+                devices=devices,
+            )
+            return audit_rollouts(
+                models,
+                oracle,
+                xs,
+                constraint,
+                rollout_options,
+                limits,
+                key=key,
+                stored_outputs=outputs,
+                histories=histories,
+            )
         setup = make_setup(
             {name: options.excuse(model) for name, model in models.items()},
             masked_oracle(oracle, output_mask),

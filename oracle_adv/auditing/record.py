@@ -21,6 +21,14 @@ _LISTED_ENTRIES = 64  # A larger array is recorded by its shape and its digest.
 
 def make_record(setup: Setup, clean: Clean, key: PRNGKeyArray) -> dict[str, Any]:
     """The constraint's settings, the key, the versions and the digests, for `audit.json`."""
+    return record_of_arguments(setup, key) | {
+        "dtype": str(trees.dtype_of(clean.targets)),
+        "model_digests": {name: _digest_model(setup, clean, name) for name in setup.models},
+    }
+
+
+def record_of_arguments(setup: Setup, key: PRNGKeyArray) -> dict[str, Any]:
+    """The part of the record that needs no solve."""
     return {
         "constraint_settings": describe_settings(setup.constraint),
         "key": {
@@ -29,9 +37,7 @@ def make_record(setup: Setup, clean: Clean, key: PRNGKeyArray) -> dict[str, Any]
         },
         "versions": {"python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in ("oracle-adv", "jax", "numpy")},
-        "dtype": str(trees.dtype_of(clean.targets)),
         "inputs_digest": digest(setup.xs),
-        "model_digests": {name: _digest_model(setup, clean, name) for name in setup.models},
     }
 
 

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import io
-import os
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Int, PyTree
-from rich.console import Console, Group
+from rich.console import Group
 
 from ..checking.dataset import DatasetCheck
 from ..checking.oracle import OracleCheck
@@ -26,20 +24,18 @@ from ..report.findings import ModelAudit
 from ..report.page import make_pictures, render_page
 from ..report.tables import terminal_report
 from ..report.wording import describe_integers, finding
-from ..storage.atomic import write_atomically, write_json
-from ..storage.folders import claim_results
 from ..storage.pairs import write_arrays
 from ..storage.tables import write_table
-from .verdict import Outcome, Verdict, combine, judge_model
+from .abstract import AbstractAudit
+from .verdict import Verdict, judge_model
 
 # In version 1, the errors in `audit.json` were relative 2-norms of all outputs together. In version
 # 2 they are in the audit's measure, and those norms stand under `relative_l2`.
 FORMAT_VERSION = 2
-FILES = ("report.html", "worst.npz", "worst.csv", "solved.npz", "audit.json")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Audit:
+class Audit(AbstractAudit):
     """The outcome of an audit. Print it, show it in a notebook, or `save` it.
 
     Attributes:
@@ -92,26 +88,6 @@ class Audit:
     num_solves: int
     seconds: float
 
-    @property
-    def verdict(self) -> Outcome:
-        """`"pass"`, `"fail"` or `"undecided"`. Of several models, it is that of the worst."""
-        return combine(self._verdicts).outcome
-
-    @property
-    def reasons(self) -> tuple[str, ...]:
-        """The reasons for the verdict, as sentences."""
-        return combine(self._verdicts).reasons
-
-    @property
-    def worst_error(self) -> float:
-        """The largest error of any model, at any input that was tried, in the audit's measure.
-
-        What was not measured cannot pass for small. So it is infinite if a model's output was not
-        finite, if a solve or a search failed, or if a limit or an undecided check left a gap.
-        """
-        return combine(self._verdicts).worst_error
-
-    @functools.cached_property
     def _verdicts(self) -> dict[str, Verdict]:
         return {
             name: judge_model(name, found, self.measure, max_error=self.max_error, gaps=self.gaps)
@@ -133,14 +109,12 @@ class Audit:
             categories=self.categories,
         )
 
-    @functools.cached_property
-    def figures(self) -> dict[str, Any]:
-        """Every figure, as `audit.json` holds them. Errors are in the audit's measure."""
+    def _figures(self) -> dict[str, Any]:
         discrete, is_share = self.constraint.discrete, self.measure.is_share
         models = {
             name: {"verdict": verdict.outcome, "reasons": list(verdict.reasons)}
             | summarise(self.models[name], self.subject)
-            for name, verdict in self._verdicts.items()
+            for name, verdict in self._verdicts().items()
         }
         checks = () if self.oracle_check is None else self.oracle_check.checks
         return {
@@ -182,30 +156,12 @@ class Audit:
             **self.record,
         }
 
-    def save(self, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Writes `report.html`, `audit.json`, `worst.npz`, and any paid pairs as `solved.npz`.
-
-        If an input is a row of a table, the worst cases are also written as `worst.csv`.
-
-        Args:
-            folder: Where to write them. It is made if needed.
-            overwrite: Whether to replace an earlier audit there. By default that is an error.
-        """
-        with claim_results(Path(folder), FILES, overwrite) as files, files.writing() as staged:
-            self.write_files(staged)
-
-    def write_files(self, folder: Path) -> None:
-        """Writes the files of `save` into a folder that the caller has claimed."""
-        write_atomically(folder / "report.html", self._page(standalone=True).encode())
+    def _write_cases(self, folder: Path) -> None:
         cases = self._worst_cases()
         predictions = cases.pop("predictions")
         write_arrays(folder / "worst.npz", **cases)
         if all(part.size == 1 for part in self.subject.input_parts):
             write_table(folder / "worst.csv", worst_case_columns(cases, predictions, self.subject))
-        if self.solved is not None:
-            pairs = {"inputs": self.solved.inputs, "outputs": self.solved.outputs}
-            write_arrays(folder / "solved.npz", **pairs)
-        write_json(folder / "audit.json", self.figures)
 
     def _page(self, *, standalone: bool) -> str:
         pictures = make_pictures(self.models, self.subject)
@@ -235,11 +191,3 @@ class Audit:
 
     def __rich__(self) -> Group:
         return terminal_report(self.figures)
-
-    def __repr__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=100, force_jupyter=False, color_system=None).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-
-    def _repr_html_(self) -> str:
-        return self._page(standalone=False)

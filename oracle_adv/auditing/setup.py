@@ -127,7 +127,7 @@ def make_setup(
         radii=np.asarray(radii),
         keys=keys,
         devices=devices,
-        chunk_size=_choose_chunk_size(list(operators.values()), xs, samples),
+        chunk_size=choose_chunk_size(list(operators.values()), xs, samples),
     )
 
 
@@ -136,7 +136,7 @@ def has_several_workers(code: PyTree) -> bool:
     return any(switch.takes_all for switch in host_switches(code))
 
 
-def _choose_chunk_size(operators: list[ErrorOperator], xs: PyTree[np.ndarray], samples: int) -> int:
+def choose_chunk_size(operators: list[ErrorOperator], xs: PyTree[np.ndarray], samples: int) -> int:
     """A chunk that suits the attacks, which are most of the work."""
     if has_several_workers(operators):
         return min(default_chunk_size(xs, operators), batch_size(xs, "xs"))

@@ -3,13 +3,14 @@
 import contextlib
 import sys
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from jaxtyping import PyTree
 from rich.console import Console
 
 from ..auditing import driver as auditing
-from ..auditing import result
+from ..auditing.abstract import FILES
 from ..core.output_errors import Choice, Choices
 from ..report.wording import verdict_sentence
 from .budget import Budget
@@ -34,6 +35,8 @@ def audit(
     add_channel: bool = False,
     reference: str | None = None,
     max_error: float | None = None,
+    horizon: int | None = None,
+    feedback: Literal["window", "channels"] | None = None,
     measure: list[str] | None = None,
     output_mask: str | None = None,
     output_weights: str | None = None,
@@ -63,6 +66,9 @@ def audit(
         reference: module:name of a more accurate oracle, to measure the solver's own error.
         max_error: The largest error that passes (0.05 is five percent). The command then exits
             with status 0 on a pass, and with 3 if the model fails or the audit is undecided.
+        horizon: For a model that is applied to its own output, the steps to roll it out for.
+        feedback: With --horizon, what axis 0 of a state holds if that is larger than an output: a
+            window of the latest frames, or the output's channels and then constant ones.
         measure: spread, relative, absolute, or module:name of a function; or OUTPUT=MEASURE for
             single outputs. By default each output's RMS error is divided by its spread.
         output_mask: A .npy file or module:name, which is true for the entries that count.
@@ -100,6 +106,9 @@ def audit(
         steps="--steps",
         solves_per_input="--solves-per-input",
         max_error="--max-error",
+        horizon="--horizon",
+        feedback="--feedback",
+        suites="--suites",
         measure="--measure",
         output_mask="--output-mask",
         output_weights="--output-weights",
@@ -109,7 +118,7 @@ def audit(
         check=Switch("--skip-check", False),
         add_channel=Switch("--add-channel", True),
     )
-    claim = contextlib.nullcontext() if out is None else claim_out(out, result.FILES, overwrite)
+    claim = contextlib.nullcontext() if out is None else claim_out(out, FILES, overwrite)
     keeping_solves = keeping.until_finished(
         [oracle, reference_oracle],
         None if out is None else out / ".audit-solves",
@@ -123,6 +132,8 @@ def audit(
             dataset.inputs,
             constraint,
             max_error=max_error,
+            horizon=horizon,
+            feedback=feedback,
             measure=_measure_from(measure),
             output_mask=_array_from(output_mask),
             output_weights=_array_from(output_weights),

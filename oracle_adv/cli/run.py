@@ -18,7 +18,7 @@ from .results import claim_out
 
 
 def run(
-    problem: Literal["burgers", "darcy", "navier-stokes"],
+    problem: Literal["burgers", "darcy", "navier-stokes", "kuramoto-sivashinsky"],
     /,
     out: Path,
     size: Size = "reduced",

@@ -12,6 +12,7 @@ from jaxtyping import Array, Int, PyTree
 from ..core import trees
 from ..core.arguments import check_count, check_positive, check_type
 from ..core.status import Solution, Status, first_failure
+from ..core.unrolling import unroll
 from ..execution.snapshots import snapshot
 from ..execution.switches import host_switches
 from . import tasks
@@ -44,15 +45,26 @@ class Rollout(AbstractTask):
     it must solve, and derivatives end at the last that is differentiated. Around a solver outside
     JAX, each frame counts towards the `max_solves` of `audit` and `train`.
 
+    It is for a model whose *input* the solver makes. For a one-step model that is applied to its
+    own output, give `audit` and `train` the solver of one step and a `horizon` instead.
+
+    Example:
+        ```python
+        task = oa.Rollout(oa.FunctionOracle(lambda u: u / 2), inputs=[0, 1], target=3)
+        pairs = oa.label(task, np.array([[8.0]]))
+        print(pairs.model_inputs.ravel(), pairs.labels.ravel())  # -> [8. 4.] [1.]
+        ```
+
     Args:
         oracle: A time-dependent oracle.
-        interval: The time between frames. With `None`, one solve of `oracle` makes the next
+        interval: The time between frames. By default one solve of `oracle` makes the next
             frame, so any oracle whose output is shaped like its input serves.
         inputs: The frames that the model reads, stacked on axis 0 in this order.
         target: The frame that it is scored on, or several, which are stacked.
-        detach: Frames that carry no derivative, as inputs or as targets.
+        detach: Frames that carry no derivative, as inputs or as targets. By default all do.
         approximate: Input frames that an attack's search replaces by an approximation, with no
-            derivative. Results are still labelled with the true frames.
+            derivative. Results are still labelled with the true frames. By default there are
+            none.
         approximation: A function from frame 0 to those frames, stacked in the order of
             `approximate`, such as a look-up or a coarse solve with `grid_tolerance=None`. The
             default is the clean input's own frames.
@@ -196,14 +208,14 @@ class Rollout(AbstractTask):
         return Solution(self._select(frames), status)
 
     def solve_vjp(self, x: State) -> tuple[Solution, Pullback]:
-        def step(state: State, _: None) -> tuple[State, tuple[Solution, Pullback]]:
+        def step(state: State) -> tuple[State, tuple[Solution, Pullback]]:
             solution, pullback = checked_vjp(self.stepper, state)
             return _next_state(state, solution), (solution, pullback)
 
         count = self._last_differentiated
         frames, status, pullbacks = _stack_one(x), jnp.int32(Status.OK), None
         if count > 0:
-            _, (solutions, pullbacks) = jax.lax.scan(step, x, length=count)
+            _, (solutions, pullbacks) = unroll(step, x, count, recompute=False)
             frames, status = _join(frames, solutions.value), _first(solutions.status)
         frames, later_status = self._extend(frames, self._last_solved - count)
         value, through_selection = jax.vjp(self._select, frames)
@@ -211,7 +223,7 @@ class Rollout(AbstractTask):
         return Solution(value, first_failure(status, later_status)), pullback
 
     def solve_jvp(self, x: State, v: State) -> tuple[Solution, Solution]:
-        def step(pair: tuple[State, State], _: None) -> tuple[tuple, tuple[Solution, Solution]]:
+        def step(pair: tuple[State, State]) -> tuple[tuple, tuple[Solution, Solution]]:
             state, direction = pair
             solution, tangent = checked_jvp(self.stepper, state, direction)
             return (_next_state(state, solution), tangent.value), (solution, tangent)
@@ -222,7 +234,7 @@ class Rollout(AbstractTask):
         count = self._last_differentiated
         frames, tangents, status = _stack_one(x), _stack_one(v), jnp.int32(Status.OK)
         if count > 0:
-            _, (solutions, derivatives) = jax.lax.scan(step, (x, v), length=count)
+            _, (solutions, derivatives) = unroll(step, (x, v), count, recompute=False)
             frames, status = _join(frames, solutions.value), _first(solutions.status)
             tangents = _join(tangents, derivatives.value)
         frames, later_status = self._extend(frames, self._last_solved - count)
@@ -250,13 +262,13 @@ class Rollout(AbstractTask):
     def _extend(self, frames: State, count: int) -> tuple[State, Int[Array, ""]]:
         """Appends frames by plain solves. After a failure they are NaN, which costs nothing."""
 
-        def step(state: State, _: None) -> tuple[State, Solution]:
+        def step(state: State) -> tuple[State, Solution]:
             solution = checked_solve(self.stepper, state)
             return _next_state(state, solution), solution
 
         if count == 0:
             return frames, jnp.int32(Status.OK)
-        _, solutions = jax.lax.scan(step, trees.take(frames, -1), length=count)
+        _, solutions = unroll(step, trees.take(frames, -1), count, recompute=False)
         return _join(frames, solutions.value), _first(solutions.status)
 
     def _select(self, frames: State) -> Frames:

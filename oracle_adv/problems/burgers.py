@@ -18,9 +18,18 @@ def burgers_problem(size: Size = "reduced") -> Problem:
 
     The inputs are smoothed noise on a periodic line, scaled to [0, 1].
 
+    Example:
+        ```python
+        problem = oa.burgers_problem()
+        print(problem.sample(jax.random.key(0), 4).shape)  # -> (4, 256)
+        ```
+
     Args:
         size: `"paper"` has 1024 points, viscosity 1e-3 and 1350 training samples. `"reduced"`, the
             default, has 256 points, viscosity 4e-3 and 512 samples.
+
+    Returns:
+        A [`Problem`][oracle_adv.Problem], with the solver, the inputs, the model and the radius.
     """
     paper = is_paper_size(size)
     points = 1024 if paper else 256

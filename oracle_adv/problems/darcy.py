@@ -19,9 +19,18 @@ def darcy_problem(size: Size = "reduced") -> Problem:
 
     The inputs are random fields, thresholded to the two values 3 and 12.
 
+    Example:
+        ```python
+        problem = oa.darcy_problem()
+        print(problem.sample(jax.random.key(0), 4).shape)  # -> (4, 33, 33)
+        ```
+
     Args:
         size: `"paper"` has 85 points a side and 1200 training samples. `"reduced"`, the default,
             has 33 points a side and 384 samples.
+
+    Returns:
+        A [`Problem`][oracle_adv.Problem], with the solver, the inputs, the model and the radius.
     """
     paper = is_paper_size(size)
     points = 85 if paper else 33

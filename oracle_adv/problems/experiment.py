@@ -11,13 +11,15 @@ from typing import Any
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
+from ..auditing.abstract import FILES as AUDIT_FILES
 from ..auditing.driver import audit
-from ..auditing.result import FILES as AUDIT_FILES
 from ..auditing.result import Audit
+from ..auditing.rollout_result import RolloutAudit
 from ..execution.devices import Devices
 from ..models.saving import save_model
 from ..report.figures import Figures, count_failed
 from ..report.plotting import as_png
+from ..report.rollout_pictures import worst_figure
 from ..report.worst import worst_cases_figure
 from ..storage.atomic import write_atomically, write_json
 from ..storage.folders import Results, claim_results
@@ -51,7 +53,7 @@ def run_experiment(
     devices: Devices = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Runs what `oracle-adv run` does, and returns the figures that it saves as `results.json`.
+    """Trains a model on a benchmark, hardens it and audits both, as `oracle-adv run` does.
 
     A run that was interrupted resumes from the checkpoints in its folder.
 
@@ -64,6 +66,9 @@ def run_experiment(
         devices: The devices to share the work between, such as `jax.devices()`. By default it uses
             one.
         progress: Whether to show progress bars on a terminal. It does by default.
+
+    Returns:
+        The figures that it saves as `results.json`, with the entries `"base"` and `"hardened"`.
     """
     with claim_results(Path(out), FILES, overwrite) as files:
         experiment = run_and_audit(problem, files, seed=seed, devices=devices, progress=progress)
@@ -82,7 +87,7 @@ class Experiment:
     """
 
     trained: dict[str, TrainResult]
-    report: Audit
+    report: Audit | RolloutAudit
     results: dict[str, Any]
     start: float
 
@@ -123,6 +128,7 @@ def run_and_audit(
             problem.constraint,
             key=hardening_key,
             epochs=problem.hardening_epochs,
+            horizon=problem.horizon,
             batch_size=problem.batch_size,
             directory=checkpoints / "hardened",
             devices=devices,
@@ -136,6 +142,7 @@ def run_and_audit(
         problem.oracle,
         test_inputs,
         problem.constraint,
+        horizon=problem.horizon,
         key=attack_key,
         suites=_suites(problem, shifted_key),
         samples=problem.num_attacked,
@@ -152,7 +159,8 @@ def run_and_audit(
     }
     for name, figures in report.figures["models"].items():
         history = [dataclasses.asdict(epoch) for epoch in trained[name].history]
-        results[name] = headline_figures(figures) | {"history": history}
+        headline = headline_figures if problem.horizon is None else _rollout_headline
+        results[name] = headline(figures) | {"history": history}
     return Experiment(trained=trained, report=report, results=results, start=start)
 
 
@@ -169,6 +177,17 @@ def headline_figures(figures: Figures) -> Figures:
     }
 
 
+def _rollout_headline(figures: Figures) -> Figures:
+    """The same for a problem with a horizon."""
+    starts = {kind: figures[kind] for kind in ("clean", "random", "attacked")}
+    return {
+        "one_step_error": figures["clean"]["median_error"][0],
+        "valid_steps": {kind: found["median_valid_steps"] for kind, found in starts.items()},
+        "blow_ups": {kind: found["blow_ups"] for kind, found in starts.items()},
+        "num_failed": sum(found["failed_solves"] for found in starts.values()),
+    }
+
+
 def _suites(problem: Problem, key: PRNGKeyArray) -> dict[str, dict[str, Array]]:
     """The inputs of every suite that has any sets."""
     suites = {
@@ -181,9 +200,14 @@ def _suites(problem: Problem, key: PRNGKeyArray) -> dict[str, dict[str, Array]]:
     return {name: sets for name, sets in suites.items() if sets}
 
 
-def _save_models_and_audit(out: Path, trained: dict[str, TrainResult], report: Audit) -> None:
+def _save_models_and_audit(
+    out: Path, trained: dict[str, TrainResult], report: Audit | RolloutAudit
+) -> None:
     for name, result in trained.items():
         save_model(out / f"{name}.safetensors", result.model)
     report.write_files(out)
-    figure = worst_cases_figure(report.models, report.subject, count=1)
+    if isinstance(report, RolloutAudit):
+        figure = worst_figure(report.models)
+    else:
+        figure = worst_cases_figure(report.models, report.subject, count=1)
     write_atomically(out / "worst_case.png", as_png(figure))

@@ -23,10 +23,19 @@ def kuramoto_sivashinsky_problem(size: Size = "reduced") -> Problem:
     The inputs are states of the chaotic flow, reached from smoothed noise. The problem has a
     `horizon`, so hardening and the audit are both about rollouts.
 
+    Example:
+        ```python
+        problem = oa.kuramoto_sivashinsky_problem()
+        print(problem.sample(jax.random.key(0), 4).shape)  # -> (4, 32)
+        ```
+
     Args:
         size: `"reduced"`, the default, has 32 points on a length of 22, and 256 training samples.
             The paper has no such benchmark, so `"paper"` is merely larger: 96 points on a length
             of 64, and 1024 samples.
+
+    Returns:
+        A [`Problem`][oracle_adv.Problem], with the solver, the inputs, the model and the radius.
     """
     large = is_paper_size(size)
     points, length = (96, 64.0) if large else (32, 22.0)
@@ -54,7 +63,7 @@ def kuramoto_sivashinsky_problem(size: Size = "reduced") -> Problem:
         num_test=32,
         num_attacked=32,
         base_epochs=100,
-        hardening_epochs=100,
+        hardening_epochs=250,
         horizon=200,
     )
 

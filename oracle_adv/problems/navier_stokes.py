@@ -21,9 +21,18 @@ def navier_stokes_problem(size: Size = "reduced") -> Problem:
 
     An attack changes frame 0, and the solver makes the model's other nine frames from that.
 
+    Example:
+        ```python
+        problem = oa.navier_stokes_problem()
+        print(problem.sample(jax.random.key(0), 4).shape)  # -> (4, 32, 32)
+        ```
+
     Args:
         size: `"paper"` has 256 points a side, viscosity 1e-5 and 1150 training samples.
             `"reduced"`, the default, has 32 points, viscosity 1e-3 and 128 samples.
+
+    Returns:
+        A [`Problem`][oracle_adv.Problem], with the solver, the inputs, the model and the radius.
     """
     paper = is_paper_size(size)
     points = 256 if paper else 32

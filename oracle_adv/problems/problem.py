@@ -33,6 +33,14 @@ class Problem:
     [`run_experiment`][oracle_adv.run_experiment] runs one. To change any part of a problem, use
     `dataclasses.replace`.
 
+    Example:
+        ```python
+        import dataclasses
+
+        problem = dataclasses.replace(oa.burgers_problem(), num_train=64)
+        print(problem.name, problem.num_train)  # -> burgers 64
+        ```
+
     Attributes:
         name: A short name, for titles and results.
         oracle: The solver.

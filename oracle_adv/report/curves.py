@@ -50,8 +50,8 @@ def plot_budget(sweeps: Mapping[str, BudgetSweep], *, unit: str = "2-norm") -> F
             rise_axes.plot(sweep.radii, sweep.fit(sweep.radii), "--", color=colour, linewidth=1)
             label += f", exponent {sweep.fit.exponent:.2f}"
         rise_axes.plot(sweep.radii, sweep.loss_increase, "o", color=colour, label=label)
-    _finish(error_axes, "budget", f"mean error ({unit})")
-    _finish(rise_axes, "budget", _LOSS_INCREASE)
+    finish_axes(error_axes, "budget", f"mean error ({unit})")
+    finish_axes(rise_axes, "budget", _LOSS_INCREASE)
     if any((sweep.loss_increase > 0).any() for sweep in sweeps.values()):
         # A power law is a straight line only on two logarithmic axes, however short they are.
         radii = sorted({radius for sweep in sweeps.values() for radius in sweep.radii} - {0})
@@ -84,7 +84,7 @@ def plot_attack_progress(results: Mapping[str, AttackResult], *, unit: str = "2-
         low, high = np.quantile(best, [0.1, 0.9], axis=0)
         axes.plot(best.mean(axis=0), color=colour, label=literal(name))
         axes.fill_between(range(len(low)), low, high, color=colour, alpha=0.15, linewidth=0)
-    _finish(axes, "step", f"largest error ({unit})")
+    finish_axes(axes, "step", f"largest error ({unit})")
     return figure
 
 
@@ -113,7 +113,7 @@ def plot_spectra(
     for label, colour, power in curves:
         modes = np.arange(1, len(power) + 1)
         axes.plot(modes, np.where(power > rounding, power, np.nan), color=colour, label=label)
-    _finish(axes, "mode", "mean power", allow_log_x=True)
+    finish_axes(axes, "mode", "mean power", allow_log_x=True)
     return figure
 
 
@@ -136,7 +136,7 @@ def plot_metrics(
             if np.isfinite(spearman):
                 label += f", Spearman {spearman:.2f}"
             axes.plot(values, gains, ".", color=f"C{index}", label=label)
-        _finish(axes, literal(title), _LOSS_INCREASE, allow_log_x=True)
+        finish_axes(axes, literal(title), _LOSS_INCREASE, allow_log_x=True)
     return figure
 
 
@@ -158,8 +158,8 @@ def plot_training(histories: Mapping[str, Sequence[Epoch]]) -> Figure:
             label = literal(name if title == "loss" else f"{name}, {title}")
             by_time.plot([history[row].seconds for row in by_row], values, label=label, **style)
             by_epoch.plot([row + 1 for row in by_row], values, **style)
-    _finish(by_time, "training time, s", "loss")
-    _finish(by_epoch, "epoch", "loss")
+    finish_axes(by_time, "training time, s", "loss")
+    finish_axes(by_epoch, "epoch", "loss")
     return figure
 
 
@@ -172,7 +172,9 @@ def _training_curves(history: Sequence[Epoch]) -> dict[str, dict[int, float]]:
     return curves
 
 
-def _finish(axes: Axes, x_label: str, y_label: str, *, allow_log_x: bool = False) -> None:
+def finish_axes(
+    axes: Axes, x_label: str, y_label: str, *, allow_log_x: bool = False, allow_log_y: bool = True
+) -> None:
     """Adds labels, a grid and a legend. Values that span a decade get a logarithmic axis."""
     axes.set(xlabel=x_label, ylabel=y_label)
     if allow_log_x and _spans_a_decade([line.get_xdata() for line in axes.lines]):
@@ -180,7 +182,7 @@ def _finish(axes: Axes, x_label: str, y_label: str, *, allow_log_x: bool = False
         use_log_ticks(axes.xaxis)
     else:
         use_linear_ticks(axes.xaxis, max_intervals=5)
-    if _spans_a_decade([line.get_ydata() for line in axes.lines]):
+    if allow_log_y and _spans_a_decade([line.get_ydata() for line in axes.lines]):
         axes.set_yscale("log", nonpositive="mask")
         use_log_ticks(axes.yaxis)
     else:

@@ -3,7 +3,7 @@
 import base64
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
@@ -45,6 +45,20 @@ class Picture(NamedTuple):
 
 def render_page(figures: Figures, pictures: list[Picture], *, standalone: bool) -> str:
     """The HTML of a whole page if `standalone`, and otherwise the part for a notebook."""
+    return render_template(
+        "audit.html",
+        figures,
+        standalone=standalone,
+        summary=summary_table(figures),
+        tables=[*output_tables(figures), *case_tables(figures)],
+        notes=notes(figures),
+        definitions=definitions(figures),
+        pictures=pictures,
+    )
+
+
+def render_template(name: str, figures: Figures, **parts: Any) -> str:
+    """Fills a template with an audit's figures and its verdict, and with the other parts given."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -55,16 +69,8 @@ def render_page(figures: Figures, pictures: list[Picture], *, standalone: bool) 
     environment.filters["error"] = functools.partial(
         error_text, is_share=figures["errors_are_shares"]
     )
-    return environment.get_template("audit.html").render(
-        standalone=standalone,
-        figures=figures,
-        verdict=verdict_sentence(figures),
-        summary=summary_table(figures),
-        tables=[*output_tables(figures), *case_tables(figures)],
-        notes=notes(figures),
-        definitions=definitions(figures),
-        pictures=pictures,
-    )
+    template = environment.get_template(name)
+    return template.render(figures=figures, verdict=verdict_sentence(figures), **parts)
 
 
 def make_pictures(models: Mapping[str, ModelAudit], subject: Subject) -> list[Picture]:

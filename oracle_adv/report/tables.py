@@ -76,24 +76,29 @@ def case_tables(figures: Figures, *, count: int | None = None) -> list[Table]:
 
 
 def terminal_report(figures: Figures) -> Group:
-    """The findings, the tables, the notes and the verdict, for Rich to print.
-
-    Every string is wrapped in `Text`, so that brackets in a user's names are not read as markup.
-    """
+    """An audit of one step, for Rich to print."""
     tables = [
         summary_table(figures),
         *output_tables(figures),
         *case_tables(figures, count=_TERMINAL_CASES),
     ]
+    return for_terminal(figures, tables, [*definitions(figures), *notes(figures)])
+
+
+def for_terminal(figures: Figures, tables: list[Table], lines: list[str]) -> Group:
+    """The findings, some tables, some lines of text and the verdict, for Rich to print.
+
+    Every string is wrapped in `Text`, so that brackets in a user's names are not read as markup.
+    """
     return Group(
         *map(Text, figures["findings"]),
-        *map(_for_terminal, tables),
-        *map(Text, [*definitions(figures), *notes(figures)]),
+        *map(_as_rich_table, tables),
+        *map(Text, lines),
         Text(verdict_sentence(figures), style="bold"),
     )
 
 
-def _for_terminal(table: Table) -> rich.table.Table:
+def _as_rich_table(table: Table) -> rich.table.Table:
     shown = rich.table.Table(title=Text(table.title) if table.title else None, title_justify="left")
     for position, heading in enumerate(table.header):
         shown.add_column(Text(heading), justify="right" if position else "left", overflow="fold")

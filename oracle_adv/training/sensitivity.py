@@ -32,6 +32,7 @@ _LONGEST = 32  # The most steps that are differentiated.
 _PROBES = 128  # Half of these gradients find the directions, and the others weigh them.
 _FEWEST_PROBES = 16
 _PROBE_ENTRIES = 2**25  # Large states get fewer probes, to stay within this many numbers.
+_LEAST_SINGULAR_VALUE = 1e-6
 _MOST_GAIN = 30  # So that no error is ever ignored.
 
 
@@ -76,7 +77,7 @@ def with_sensitivity(
     pairs = trees.take(clean, np.flatnonzero(clean.ok))
     if horizon == 1 or not len(pairs.status):
         return loss
-    spreads = _spreads(pairs.labels, grid_axes)
+    spreads, means = _spreads_and_means(pairs.labels, grid_axes)
     count = int(np.clip(_PROBE_ENTRIES // spreads.size, _FEWEST_PROBES, _PROBES))
     starts = trees.take(pairs.model_inputs, np.arange(count) % len(pairs.status))
     cotangents = np.random.default_rng(0).normal(size=(count, spreads.size)) / spreads
@@ -97,16 +98,25 @@ def with_sensitivity(
     probes = probes[np.isfinite(probes).all(axis=1)]
     if len(probes) < _FEWEST_PROBES or spreads.size < 2:
         return loss
-    settings = (spreads, *_sensitive_directions(probes))
+    settings = (spreads, *_sensitive_directions(probes, means))
     return SensitiveLoss(loss, *map(trees.parameter, settings))
 
 
-def _spreads(targets: Output, grid_axes: int) -> Float[np.ndarray, " size"]:
+def _spreads_and_means(
+    targets: Output, grid_axes: int
+) -> tuple[Float[np.ndarray, " size"], Float[np.ndarray, "fields size"]]:
+    """The spread of each entry's quantity, and for each field the unit vector along its mean."""
     measure, like = fit_measure(targets, "spread", grid_axes=grid_axes), trees.take(targets, 0)
-    spreads = np.ones(sum(leaf.size for leaf in jax.tree.leaves(like)))
+    size = sum(leaf.size for leaf in jax.tree.leaves(like))
+    spreads, fields = np.ones(size), []
     for numbers, positions in positions_by_size(measure.parts, like):
         spreads[positions] = measure.divisors[numbers, None]
-    return spreads
+        if positions.shape[1] > 1:
+            fields += list(positions)
+    means = np.zeros((len(fields), size))
+    for mean, entries in zip(means, fields, strict=True):
+        mean[entries] = len(entries) ** -0.5
+    return spreads, means
 
 
 def _gradient_of_bias(
@@ -127,19 +137,27 @@ def _gradient_of_bias(
 
 
 def _sensitive_directions(
-    probes: Float[np.ndarray, "probes size"],
-) -> tuple[np.ndarray, np.ndarray]:
+    probes: Float[np.ndarray, "probes size"], means: Float[np.ndarray, "fields size"]
+) -> tuple[Float[np.ndarray, "count size"], Float[np.ndarray, " count"]]:
     """The directions that hold most of these unit vectors, and how much more than the others do.
 
     Any few vectors lie in a few directions. So the weights come from vectors that had no part in
     choosing the directions, and are all near 1 if no direction matters more than another.
+
+    Each field's mean gets the largest weight. Solvers often conserve it, so that its errors add up.
+    A model that has seen only one mean damps them, but stops doing so as it learns from the solver.
     """
     choosing, weighing = np.array_split(probes, 2)
     size = probes.shape[1]
-    count = min(size, len(choosing)) // 2
-    directions = np.linalg.svd(choosing, full_matrices=False).Vh[:count]
+    count = min(size - len(means), len(choosing)) // 2
+    others = np.linalg.svd(choosing - choosing @ means.T @ means, full_matrices=False)
+    # Past the rank, a singular vector is arbitrary, and need not be orthogonal to the means.
+    found = others.Vh[:count][others.S[:count] > _LEAST_SINGULAR_VALUE]
+    directions = np.concatenate([means, found])
     shares = np.mean((weighing @ directions.T) ** 2, axis=0)
-    share_of_others = max(1 - shares.sum(), np.finfo(float).eps) / (size - count)
+    share_of_others = max(1 - shares.sum(), 0) / (size - len(directions))
+    largest = shares.max(initial=np.finfo(float).eps)
+    shares[: len(means)] = largest
     # Capping the gains one by one would level the largest, so all are scaled down to fit instead.
-    reference = max(share_of_others, shares.max() / _MOST_GAIN**2)
+    reference = max(share_of_others, largest / _MOST_GAIN**2)
     return directions, np.maximum(np.sqrt(shares / reference), 1)

@@ -1,10 +1,16 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import oracle_adv as oa
 
-PROBLEMS = [oa.burgers_problem, oa.darcy_problem, oa.navier_stokes_problem]
+PROBLEMS = [
+    oa.burgers_problem,
+    oa.darcy_problem,
+    oa.navier_stokes_problem,
+    oa.kuramoto_sivashinsky_problem,
+]
 
 
 @pytest.mark.parametrize("make", PROBLEMS)
@@ -32,6 +38,17 @@ def test_the_inputs_are_the_papers(key):
     )
     flow = np.asarray(oa.navier_stokes_problem().sample(key, 2000))
     assert np.sqrt(np.mean(flow**2)) == pytest.approx(0.262, rel=0.02)
+
+
+@pytest.mark.slow
+def test_kuramoto_sivashinsky_agrees_with_exponax():
+    import exponax
+
+    x = np.float32(np.sin(2 * np.pi * np.arange(32) / 32) + np.cos(6 * np.pi * np.arange(32) / 32))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        step = exponax.stepper.KuramotoSivashinskyConservative(1, 22.0, 32, 0.05, order=4)
+        expected = jax.jit(exponax.repeat(step, 10))(jnp.asarray(x, float)[None])[0]
+    np.testing.assert_allclose(oa.kuramoto_sivashinsky_problem().oracle(x), expected, atol=1e-3)
 
 
 def test_unknown_names(key):

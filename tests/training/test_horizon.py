@@ -142,13 +142,18 @@ def test_the_loss_stresses_the_error_that_a_rollout_keeps():
     model = Linear(np.diag(np.float32([1, 0, 0, 0])))
     xs = np.float32(np.random.default_rng(0).choice([-1, 1], (16, 4)))
     pairs = oa.Labelled(xs, xs, np.zeros(16, np.int32))
-    options = {"horizon": 10, "feedback": None, "grid_axes": 1}
+    options = {"horizon": 10, "feedback": None, "grid_axes": 0}
     loss = with_sensitivity(oa.RelativeLoss(), model, pairs, **options)
     kept, *forgotten = (float(loss(xs[0] + 0.01 * e, xs[0])) for e in np.eye(4, dtype="f4"))
     assert 3 < kept / max(forgotten) < 5  # Probes of length 1 have 85% there: a gain of 4.
 
     loss = with_sensitivity(oa.RelativeLoss(), Linear(np.eye(4, dtype="f4")), pairs, **options)
     assert loss.gains.max() < 1.3
+
+    # If the entries are the points of a field, then its mean counts as much as anything does.
+    loss = with_sensitivity(oa.RelativeLoss(), model, pairs, **options | {"grid_axes": 1})
+    np.testing.assert_allclose(loss.directions @ loss.directions.T, np.eye(2), atol=1e-6)
+    assert loss(xs[0] + 0.01, xs[0]) == pytest.approx(0.01 * loss.gains.max(), rel=1e-3)
 
 
 @pytest.mark.parametrize(
