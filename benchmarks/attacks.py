@@ -1,19 +1,27 @@
-"""Strength against gradient evaluations: the default attack and the paper's rules.
+"""The strength of the default attack, beside the paper's rules and beside a long search.
 
     python benchmarks/attacks.py [burgers] [darcy] [navier-stokes] [forward-only]
+    python benchmarks/attacks.py [burgers-worst] [darcy-worst] [navier-stokes-worst]
 
-It attacks the base models in runs/<problem>, so run `oracle-adv run <problem> --out
-runs/<problem>` first. Entries are mean squared errors over held-out inputs, as a multiple of the
-best of the paper's rules at its own number of steps.
+It attacks the models in runs/<problem>, so run `oracle-adv run <problem> --out runs/<problem>`
+first. The first line attacks the base models. Its entries are mean squared errors over held-out
+inputs, as a multiple of the best of the paper's rules at its own number of steps.
+
+The second attacks the base and the hardened models within the problem's own constraint. Its entries
+are shares of the worst error known for each input, which a long search finds. That search is kept
+in the same folder, so only the first run is slow.
 """
 
+import functools
 import math
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 from apgd import APGD
 from timing import print_header, print_row
+from worst_known import WorstKnown, search_at_length
 
 import oracle_adv as oa
 
@@ -122,12 +130,36 @@ def forward_only():
             print_row(f"{radius:.3g}", name, solves, f"{found / exact:.0%}")
 
 
+def share_of_worst(problem, count, rounds, num_keys):
+    """The default attack's error over the worst known, for each input and each of some keys."""
+    folder, xs = Path("runs", problem.name), problem.sample(KEY, count)
+    columns = ["Mean share", "Smallest share", "Relative error found"]
+    print_header(f"{problem.name}, {count} inputs, {num_keys} keys", *columns)
+    for name in ("hardened", "base"):
+        model = oa.load_model(folder / f"{name}.safetensors")
+        attack = functools.partial(oa.attack, model, problem.oracle, xs, problem.constraint)
+        known = WorstKnown(folder / f"worst_known_{name}.npz", xs)
+        results = [attack(key=jax.random.key(seed)) for seed in range(num_keys)]
+        for result in results:
+            assert result.ok.all()
+            known.add(result)
+        search_at_length(known, attack, problem, xs, rounds)
+        shares = np.array([result.error for result in results]) / known.errors
+        relative = np.mean([result.error / result.target_norm for result in results])
+        print_row(name, f"{shares.mean():.1%}", f"{shares.min():.1%}", f"{relative:.2%}")
+
+
 if __name__ == "__main__":
     benchmarks = {
         "burgers": burgers,
         "darcy": darcy,
         "navier-stokes": navier_stokes,
         "forward-only": forward_only,
+        "burgers-worst": lambda: share_of_worst(oa.burgers_problem(), 32, rounds=6, num_keys=2),
+        "darcy-worst": lambda: share_of_worst(oa.darcy_problem(), 16, rounds=2, num_keys=2),
+        "navier-stokes-worst": lambda: share_of_worst(
+            oa.navier_stokes_problem(), 4, rounds=1, num_keys=1
+        ),
     }
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

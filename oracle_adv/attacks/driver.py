@@ -86,6 +86,18 @@ def attack(
             default follows from the size of a sample.
         devices: The devices to share the samples between, such as `jax.devices()`. By default
             one device takes them all.
+
+    Returns:
+        An [`AttackResult`][oracle_adv.AttackResult] with a row for each sample: the worst input
+        that was found, its label, and the error there, which is a lower bound on the worst error.
+
+    Example:
+        ```python
+        oracle = oa.FunctionOracle(jnp.sin)
+        xs = jax.random.uniform(key, (8, 16))
+        result = oa.attack(lambda x: x - x**3 / 6, oracle, xs, oa.LpBall(0.5), key=key)
+        print(result.ok, result.clean_error, result.error)
+        ```
     """
     constraint = as_constraint(constraint)
     xs, radii = inputs_and_radii(constraint, xs)

@@ -120,8 +120,8 @@ class Discrepancy(_AbstractDistance):
 class ModelChange(_AbstractDistance):
     """How far the model's output moves, ||F(x + d) - F(x)||: the paper's L1.
 
-    It needs no solves during the search, but it rewards a change that is correct as much as one
-    that is wrong.
+    F is the model, x the clean input and d the perturbation. It needs no solves during the search,
+    but it rewards a change that is correct as much as one that is wrong.
 
     Attributes:
         q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
@@ -141,8 +141,9 @@ class ModelChange(_AbstractDistance):
 class FixedTarget(_AbstractDistance):
     """The distance to the clean input's label, ||F(x + d) - G(x)||: the paper's L2.
 
-    It is the usual objective for classifiers, whose label does not change with the input. It needs
-    no solves during the search.
+    F is the model, G the oracle, x the clean input and d the perturbation. It is the usual
+    objective for classifiers, whose label does not change with the input. It needs no solves during
+    the search.
 
     Attributes:
         q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
@@ -162,7 +163,8 @@ class FixedTarget(_AbstractDistance):
 class NearestTarget(_AbstractDistance):
     """The distance to a stored label, ||F(x + d) - y||: the paper's L2 dictionary.
 
-    The label y is that of the stored input nearest to x + d, so the search needs no solves.
+    F is the model and x + d the attacked input. The label y is that of the stored input nearest to
+    x + d, so the search needs no solves.
 
     Attributes:
         inputs: The dictionary's inputs, with its entries on the leading axis.

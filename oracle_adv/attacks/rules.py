@@ -19,8 +19,8 @@ class Probe(eqx.Module):
         value: The objective there.
         gradient: The objective's gradient with respect to z.
         weight: The factor that turns `gradient` into the *raw gradient*. An objective is usually
-            a norm ||e||, while the paper's algorithms are written for ||e||^q / q. The gradient
-            of that is `weight * gradient`. Rules that use only the direction can ignore it.
+            a q-norm ||e|| of the error, while some algorithms are written for ||e||^q / q. The
+            gradient of that is `weight * gradient`. Rules that use only its direction ignore it.
     """
 
     z: Vector
@@ -71,13 +71,14 @@ class AbstractRule(eqx.Module):
 class Add(AbstractRule):
     """Projected gradient ascent with a fixed step size: z <- project(z + step_size * direction).
 
-    The attack returns its last point.
+    Here z is the perturbation. For instance, `rule=Add(0.05)` with `LpBall(0.5, p=math.inf)` is the
+    usual PGD attack, with steps of a tenth of the radius. The attack returns its last point.
 
     Attributes:
         step_size: In the units of the radius. With `Flips`, it is the new flips in each step.
         steepest: If true, the default, the direction is the steepest one of unit norm, such as the
             sign of the gradient for p = infinity. If false, it is the raw gradient, that of
-            ||e||^q / q, so that steps grow with the error.
+            ||e||^q / q for the error e and the objective's exponent q, so that steps grow with e.
     """
 
     step_size: Float[Array, ""] = eqx.field(converter=trees.parameter)
@@ -97,7 +98,8 @@ class Add(AbstractRule):
 class Replace(AbstractRule):
     """Drops the old perturbation, and goes the whole radius along the new gradient.
 
-    For p = 2 this is power iteration. The attack returns its last point.
+    It has no step size, and gains much in a few steps, so training uses it by default. In a 2-norm
+    ball it is power iteration. The attack returns its last point.
 
     Attributes:
         steepest: If true, the default, the direction is the steepest one of unit norm. If false,

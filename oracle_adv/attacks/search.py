@@ -5,6 +5,7 @@ with, and judges whether that result can be believed.
 """
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
@@ -13,17 +14,21 @@ from ..constraints.protocol import Region, Vector
 from ..core import trees
 from ..core.status import Status, first_failure, require
 from ..execution.loops import map_in_turn
+from ..oracles import tasks
 from ..oracles.error_operator import ErrorOperator, Evaluation
+from .adaptive import Adaptive, AdaptiveWithStarts
 from .exploring import needs_no_gradient, rule_for
 from .gradients import Landscape
 from .history import Record, history_of
 from .loop import Candidate, Loop, LoopState
 from .result import AttackResult
 from .rules import AbstractRule
+from .starts import has_field, screened_starts
 
 # A search of this many steps that returns its best point leaves its last proposal untried, since
-# one more point would gain little.
+# one more point would gain little. It also has enough steps to try screened starts.
 _LONG_SEARCH = 20
+_STARTS_STREAM = 2  # The steps split the sample's key in two, and this gives a third.
 
 
 class Search(eqx.Module):
@@ -65,7 +70,7 @@ class Search(eqx.Module):
 
         loop = Loop(
             landscape=self.landscape.around(clean),
-            rule=rule_for(region, self.rule),
+            rule=self._rule_around(region, clean, active, key),
             region=region,
             clean=clean,
             steps=self.steps,
@@ -100,6 +105,25 @@ class Search(eqx.Module):
             history=history_of(region, path, self._errors(region, path)) if self.history else None,
             gradient=loop.landscape.kind,
         )
+
+    def _rule_around(
+        self, region: Region, clean: Evaluation | None, active: Bool[Array, ""], key: PRNGKeyArray
+    ) -> AbstractRule:
+        """The rule for one sample. The default gets screened starts, where it can use them."""
+        screens = (
+            type(self.rule) is Adaptive
+            and self.steps >= _LONG_SEARCH
+            and has_field(region.x)
+            and not region.constraint.discrete
+            and region.ranged is None  # A design space has starts of its own.
+            and tasks.model_reads_input(self.error.oracle)  # Otherwise each pass takes a solve.
+        )
+        if not screens:
+            return rule_for(region, self.rule)
+        reference = clean if self.landscape.objective.needs_clean else None
+        starts_key = jax.random.fold_in(key, _STARTS_STREAM)
+        starts = screened_starts(self.landscape, region, reference, active, starts_key)
+        return AdaptiveWithStarts(starts)
 
     @property
     def _leaves_last_untried(self) -> bool:

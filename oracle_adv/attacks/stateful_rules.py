@@ -17,7 +17,8 @@ from .rules import AbstractRule, Probe, check_step_size
 class Adam(AbstractRule):
     """Takes steps of a fixed size along Adam's direction: the paper's Algorithm 7.
 
-    Adam is given the raw gradient, that of ||e||^q / q. The attack returns its last point.
+    Adam is given the raw gradient: that of ||e||^q / q, for the error e and the objective's
+    exponent q. The attack returns its last point.
 
     Attributes:
         step_size: The norm of each step, in the units of the radius.
@@ -51,8 +52,8 @@ class Adam(AbstractRule):
 class OptaxRule(AbstractRule):
     """Steps with any Optax optimiser, and projects onto the constraint after each step.
 
-    Optax minimises, so it is given minus the raw gradient, that of ||e||^q / q. The attack returns
-    its last point.
+    Optax minimises, so it is given minus the raw gradient: that of ||e||^q / q, for the error e and
+    the objective's exponent q. The attack returns its last point.
 
     Attributes:
         optimiser: For instance `optax.sgd(0.1, momentum=0.9)`. Its updates are in the units of
@@ -86,8 +87,9 @@ class _GradientSum(NamedTuple):
 class Accumulate(AbstractRule):
     """Goes the whole radius along the sum of all the raw gradients so far.
 
-    With `Flips` this is the paper's Algorithm 6, which makes the flips with the largest
-    accumulated gains. The attack returns its last point.
+    A raw gradient is that of ||e||^q / q, for the error e and the objective's exponent q. With
+    `Flips` this is the paper's Algorithm 6, which makes the flips with the largest accumulated
+    gains. It has no settings. The attack returns its last point.
     """
 
     returns_best: ClassVar[bool] = False

@@ -57,10 +57,22 @@ def verify(
     Args:
         oracle: The oracle that the attack used.
         result: What the attack returned.
-        worst: How many samples to check, from the largest error down. Failed ones come last.
+        worst: How many samples to check, from the largest error down. Failed ones come last. The
+            default is 4.
         reference: The more accurate solver, with the oracle's shapes. The default is
             `oracle.refined()`, which the built-in oracles have.
         output_scale: The `output_scale` of the attack, if it had one.
+
+    Returns:
+        A [`Verification`][oracle_adv.Verification]. Where `trusted` is true, the error that the
+        attack found is the model's.
+
+    Example:
+        ```python
+        result = oa.attack(model, oracle, xs, constraint, key=key)
+        check = oa.verify(oracle, result)
+        print(check.model_error, check.solver_error, check.trusted)
+        ```
     """
     check_count("worst", worst)
     if reference is None:
