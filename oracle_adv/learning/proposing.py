@@ -20,7 +20,7 @@ from .centres import regions_around, regions_of_clean_inputs
 from .pairs import rows_of
 from .process_pool import MOST_RUNS, propose_from_pool
 from .regions import Regions
-from .rival import new_rival, propose_against_rival, taught
+from .rival import QUICK, THOROUGH, new_rival, propose_against_rival, taught
 from .runs import OutputUnits, Runs, predictions_of
 from .screening import MOST_ENTRIES
 
@@ -131,6 +131,7 @@ class Proposer:
             runs.outputs,
             self.units,
             is_new=self.rival is None,
+            least_updates=count // 2,
             key=order_key,
         )
         batches = []
@@ -142,6 +143,8 @@ class Proposer:
                 trees.replace(runs, pending=trees.concatenate([runs.pending, *batches])),
                 self.units,
                 count=min(_MOST_AT_ONCE, count - start),
+                # Where solves are plentiful, a thorough search would cost more than they do.
+                effort=THOROUGH if count <= _MOST_AT_ONCE else QUICK,
                 key=jax.random.fold_in(search_key, start),
             )
             batches.append(batch)

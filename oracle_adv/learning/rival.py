@@ -7,6 +7,7 @@ such inputs with exact gradients and no solve.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -33,11 +34,20 @@ from .stand_in import Learner, StandIn
 # The attack finds the flaws of the worse network, so the rival trains for longer than the model.
 _FIRST_UPDATES = 1200  # Of a new network,
 _LATER_UPDATES = 300  # and of one that has learnt the earlier pairs.
-_CANDIDATES = 2  # For each proposal.
-_STEPS = 24  # Of each attack.
 _IMITATED = 512  # The inputs at which a network imitates a model that has no gradient.
 _MOST_COMPARED = 4096  # Candidates keep their distance from so many of the latest inputs.
 _CLOSE = 0.3  # As a share of a typical change. Inputs this close teach much the same.
+
+
+class Effort(NamedTuple):
+    """How many attacks are made for each proposal, and how many steps each takes."""
+
+    attacks: int
+    steps: int
+
+
+THOROUGH = Effort(attacks=2, steps=24)
+QUICK = Effort(attacks=1, steps=6)
 
 
 def new_rival(runs: Runs, key: PRNGKeyArray) -> Network:
@@ -52,6 +62,7 @@ def taught(
     units: OutputUnits,
     *,
     is_new: bool,
+    least_updates: int = 0,
     key: PRNGKeyArray,
 ) -> Callable:
     """The network after it has trained on these pairs, and most on the last of them."""
@@ -59,7 +70,8 @@ def taught(
     learner = Learner(StandIn(None, network), scale, chunk_size=None)
     # With no reference, a network learns the targets minus the predictions.
     learner.add(Pairs(inputs, predictions=jax.tree.map(np.zeros_like, outputs), targets=outputs))
-    learner.learn(_FIRST_UPDATES if is_new else _LATER_UPDATES, _generator(key))
+    updates = max(_FIRST_UPDATES if is_new else _LATER_UPDATES, least_updates)
+    learner.learn(updates, _generator(key))
     return learner.stand_in.network
 
 
@@ -71,11 +83,12 @@ def propose_against_rival(
     units: OutputUnits,
     *,
     count: int,
+    effort: Effort,
     key: PRNGKeyArray,
 ) -> PyTree[np.ndarray]:
     """At most `count` new inputs from the regions, the most useful first."""
     start_key, imitation_key, attack_key = jax.random.split(key, 3)
-    starts, each = _random_inputs(regions, _CANDIDATES * count, start_key)
+    starts, each = _random_inputs(regions, effort.attacks * count, start_key)
     has_vjp = prepare(as_oracle(model), starts).has_vjp
     found = attack(
         model if has_vjp else _imitation(model, regions, runs, units, imitation_key),
@@ -84,7 +97,7 @@ def propose_against_rival(
         each.constraint,
         key=attack_key,
         rule=Adaptive(),
-        steps=_STEPS,
+        steps=effort.steps,
         init=starts,
         output_scale=units.scale,
         chunk_size=regions.chunk_size,
@@ -161,4 +174,8 @@ def _typical_change(
 def _correlation(
     a: Float[np.ndarray, "a size"], b: Float[np.ndarray, "b size"]
 ) -> Float[np.ndarray, "a b"]:
-    return np.exp(-cdist(a, b, "sqeuclidean") / (2 * _CLOSE**2))
+    """A Gaussian kernel. A matrix product gives its distances much faster than `cdist` does."""
+    centre = a.mean(axis=0)
+    a, b = a - centre, b - centre
+    squares = np.sum(a**2, axis=1)[:, None] + np.sum(b**2, axis=1) - 2 * a @ b.T
+    return np.exp(-squares.clip(min=0) / (2 * _CLOSE**2))

@@ -128,7 +128,7 @@ def train(
         attack_batch_size: How many pairs are drawn against one model before it is updated on
             them, rounded up to a multiple of `batch_size`. The default is 128. In clean training
             too, limits are checked and checkpoints written only after this many pairs. It is also
-            the usual size of a round, if the solves would fill more than eight such rounds.
+            the size of a round, if that gives from 8 to 32 rounds.
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
             leaf, or a prefix of the model's tree with booleans. The default is all of them.
             Of a PyTorch module, only the parameters with `requires_grad` are trained.

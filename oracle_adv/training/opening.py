@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
@@ -14,7 +13,7 @@ from ..core.batches import as_rows
 from ..core.keys import sample_keys
 from ..execution.devices import Devices
 from ..external.torch_training import with_weights_loaded
-from ..learning.regions import Regions, random_step
+from ..learning.regions import Regions, random_point
 from ..learning.runs import predictions_of
 from ..oracles.labels import Labelled, describe_failures, label
 from ..oracles.paid import external_solvers
@@ -95,8 +94,6 @@ def _check_outputs(
 
     Where no input lies very close to a stored one, as under `Flips`, there is no check.
     """
-    if constraint.discrete:
-        return 0
     assert samples.radii is not None
     regions = Regions(constraint, samples.inputs, samples.radii, chunk_size=None)
     nudged = regions.map(_nudged, None, sample_keys(jax.random.key(0), samples.size))
@@ -110,5 +107,5 @@ def _check_outputs(
 
 
 def _nudged(region: Region, _: None, key: PRNGKeyArray) -> PyTree[Array]:
-    z = random_step(region, region.origin, _NUDGE * region.radius, key)
-    return region.input(jnp.where(region.constraint.continuous(region.x), z, 0))
+    """So small a step rounds back to no change in an integer, a category or a flip."""
+    return region.input(_NUDGE * random_point(region, key))

@@ -14,6 +14,7 @@ from .limits import Limits, Spent
 _PLENTY = 4096
 _PLENTY_FOR_EACH_INPUT = 8
 _ROUNDS = 8
+_MOST_ROUNDS = 32  # Each takes seconds, so with very many solves they grow instead.
 _SMALLEST_ROUND = 8
 _CLEAN_PART = 3  # Clean inputs that have no outputs get at most one in so many solves.
 FEWEST_SOLVES = 6  # Two clean inputs and four proposed ones, half of each held out.
@@ -54,8 +55,12 @@ def round_size(limits: Limits, spent: Spent, oracle: AbstractOracle, most: int) 
         left = (limits.max_solves - spent.solves) // tasks.calls_per_solve(oracle)
     if limits.epochs is not None:
         left = min(left, limits.epochs * limits.num_samples - spent.samples)
-    size = limits.num_samples if left == math.inf else math.ceil((left + spent.samples) / _ROUNDS)
-    size = min(most, max(size, _SMALLEST_ROUND))
+    if left == math.inf:
+        size = min(most, max(limits.num_samples, _SMALLEST_ROUND))
+    else:
+        total = left + spent.samples
+        size = min(most, max(math.ceil(total / _ROUNDS), _SMALLEST_ROUND))
+        size = max(size, math.ceil(total / _MOST_ROUNDS))
     workers = max((switch.workers for switch in host_switches(oracle)), default=1)
     size = workers * math.ceil(size / workers)
     # The last round's held-out pairs judge the result, so it is not left with only a few.

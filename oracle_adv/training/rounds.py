@@ -59,7 +59,9 @@ class _Progress:
         spent: What the run has used.
         history: One row for each round that has been trained on.
         num_rounds: The rounds that have been solved.
-        num_latest: How many of the pairs are the latest round's.
+        num_failed: How many solves of the latest round failed.
+        judging_round: The latest round in which a solve succeeded. Some of its pairs are held out.
+        num_latest: How many of the pairs come from that round, or from later ones.
         best_round: The round that gave `best`, or 0 for the starting model.
         rate: A factor on the learning rate.
         got_worse: Whether the latest round trained only models that are worse than the first.
@@ -73,6 +75,8 @@ class _Progress:
     spent: Spent
     history: tuple[Epoch, ...] = ()
     num_rounds: int = 0
+    num_failed: int = 0
+    judging_round: int = 0
     num_latest: int = 0
     best_round: int = 0
     rate: float = 1.0
@@ -84,6 +88,8 @@ class _Progress:
 # The fields that a checkpoint holds as JSON.
 _NOTES = (
     "num_rounds",
+    "num_failed",
+    "judging_round",
     "num_latest",
     "best_round",
     "rate",
@@ -204,7 +210,10 @@ class Rounds:
                 step_seconds=seconds if progress.num_rounds else 0.0,  # The first one compiles.
             ),
             num_rounds=progress.num_rounds + 1,
-            num_latest=count,
+            num_failed=int(np.count_nonzero(~pairs.ok)),
+            # Judged on clean pairs alone, the model that started by knowing them would win.
+            judging_round=progress.num_rounds + 1 if pairs.ok.any() else progress.judging_round,
+            num_latest=count if pairs.ok.any() else progress.num_latest + count,
         )
 
     def _report_failures(self, inputs: PyTree, pairs: Labelled, progress: _Progress) -> None:
@@ -223,12 +232,11 @@ class Rounds:
 
         updates = max(_UPDATES, 4 * progress.num_latest // self.trainer.batch_size)
         progress, loss, losses = self._contest(progress, updates)
-        latest = trees.take(progress.proposed, slice(-progress.num_latest, None))
         row = Epoch(
             loss=loss,
             seconds=progress.spent.seconds,
             num_solves=progress.spent.solves,
-            num_failed=int(np.count_nonzero(~latest.ok)),
+            num_failed=progress.num_failed,
         )
         if progress.num_rounds % self.evaluate_every == 0 and self._limit(progress) is None:
             row = self._with_evaluation(row, progress)
@@ -289,7 +297,7 @@ class Rounds:
         proposed = np.flatnonzero(progress.proposed.ok)
         latest = proposed[proposed >= len(progress.proposed.status) - progress.num_latest]
         num_held = min(max(4, len(latest) // 4), math.ceil(len(latest) / 2), _MOST_HELD_OUT)
-        held = self._generator(progress.num_rounds).permutation(latest)[:num_held]
+        held = self._generator(progress.judging_round).permutation(latest)[:num_held]
         trained_on = Groups(
             clean=trees.take(self.clean, clean[num_clean:]),
             proposed=trees.take(progress.proposed, np.setdiff1d(proposed, held)),

@@ -108,6 +108,30 @@ def test_without_a_vjp_an_epoch_takes_one_solve_for_each_input():
 
 
 @pytest.mark.slow
+def test_a_last_round_that_fails_does_not_undo_the_others():
+    class Expiring(Solver):
+        def __call__(self, x):
+            self.limit = np.inf if len(self.asked) < 18 else -np.inf
+            return super().__call__(x)
+
+    with pytest.warns(UserWarning, match="Left out of round 3"):
+        result = train(Expiring())
+    assert [row.num_failed for row in result.history] == [0, 0, 8]
+    assert result.held_out.after.proposed < 1e-6 < result.held_out.before.proposed
+
+
+@pytest.mark.slow
+def test_plenty_of_solves_all_become_labels_in_large_rounds(monkeypatch):
+    monkeypatch.setattr("oracle_adv.training.planning._MOST_ROUNDS", 2)
+    monkeypatch.setattr(rival, "_FIRST_UPDATES", 20)
+    monkeypatch.setattr("oracle_adv.learning.proposing.MOST_RUNS", 0)
+    solver = Solver()
+    result = train(solver, max_solves=602)
+    assert len(result.history) == 2 and len(set(solver.asked)) == len(result.solved.inputs) == 602
+    assert np.allclose(result.model.matrix, TRUTH, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_run_ends_when_the_constraint_has_no_new_inputs():
     xs, oracle = np.float32([[0, 0], [1, 2]]), oa.FunctionOracle(lambda x: jnp.dot(TRUTH, x))
     box = oa.Box(np.zeros(2), np.full(2, 2), integer=True)
