@@ -168,7 +168,11 @@ def _checked_outputs(outputs: PyTree, inputs: PyTree, output_mask: PyTree) -> tu
     succeeded = finite_rows(outputs)
     if not succeeded.any():
         raise ArgumentError(
-            Argument("outputs"), " holds NaN for every run, so there is nothing to learn from."
+            Argument("outputs"),
+            " holds NaN for every run, so there is nothing to learn from. If some entries are "
+            "always missing, leave them out with ",
+            Argument("output_mask"),
+            ".",
         )
     as_batch(trees.take(outputs, succeeded), "outputs")  # It refuses what rounding would destroy.
     return jax.tree.map(lambda leaf: leaf.astype(trees.dtype_of(inputs)), outputs), weights
