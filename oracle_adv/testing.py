@@ -79,7 +79,7 @@ def oracle_tests(
                 only=[name],
                 quiet=True,
             )
-            if not report.ok:
+            if report.failures:  # Some drawn inputs, such as zeros, leave a test undecided.
                 raise AssertionError("\n".join(map(str, report.failures)))
 
         return test

@@ -84,7 +84,7 @@ def check_oracle_and_models(
         setup.oracle, *where, key=key, chunk_size=setup.solver_chunk_size, derivatives=derivatives
     )
     limits.record(stage, solver.num_solves)
-    if solver.check is not None and not solver.check.ok:
+    if solver.check is not None and solver.check.failures:
         failure = solver.check.failures[0]
         raise ArgumentError(
             f"The oracle fails the {failure.name} test, so an audit would mislead. "

@@ -54,8 +54,8 @@ class Check:
 class OracleCheck:
     """What [`check_oracle`][oracle_adv.check_oracle] found. Print it for the outcome of every test.
 
-    `ok` says that no test failed. A test that was skipped or undecided has confirmed nothing, and
-    is no failure either.
+    `ok` says that every test that applies has passed. An undecided test has confirmed nothing, so
+    it makes `ok` false, but it is not among the `failures`.
 
     Attributes:
         checks: The outcome of each test that ran.
@@ -72,8 +72,8 @@ class OracleCheck:
 
     @property
     def ok(self) -> bool:
-        """Whether no test failed."""
-        return not self.failures
+        """Whether no test failed or was undecided."""
+        return not self.failures and not any(check.undecided for check in self.checks)
 
     def __bool__(self) -> bool:
         return self.ok

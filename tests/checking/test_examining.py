@@ -123,7 +123,8 @@ def test_an_undecided_test_is_tried_at_the_next_input(isolated):
     found = solver_examined(
         oa.ExternalOracle(forward, lambda x, w: np.cos(x) * w), derivatives=True
     )
-    assert found.check.ok and found.undecided == (isolated == 3)
+    assert not found.check.failures and found.undecided == (isolated == 3)
+    assert found.check.ok == (not found.undecided)
 
 
 def doubling(x):
