@@ -7,32 +7,38 @@ theme:
 
 nav:
   - index.md
+  - Worked examples:
+      - fields.md
+      - pytorch.md
+      - simulator.md
+      - rollouts.md
+      - paper.md
   - ideas.md
-  - How to:
-      - audit.md
-      - cli.md
+  - limits.md
+  - Bring your own:
       - solvers.md
       - costly.md
       - equations.md
       - models.md
       - data.md
+  - Each part in depth:
+      - audit.md
       - constraints.md
+      - training.md
       - attacks.md
       - guided.md
       - metrics.md
-      - training.md
-      - simulator.md
-      - rollouts.md
+      - cli.md
       - devices.md
       - extending.md
-  - oracles.md
-  - problems.md
-  - limits.md
-  - performance.md
-  - paper.md
-  - symbols.md
-  - reference.md
-  - contributing.md
+  - Benchmarks:
+      - performance.md
+      - oracles.md
+      - problems.md
+  - Reference:
+      - reference.md
+      - symbols.md
+      - contributing.md
 
 validation:
   anchors: warn

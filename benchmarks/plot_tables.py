@@ -46,6 +46,12 @@ CHARTS = [
         columns=("`guided_attack`", "Finite differences", "Random changes"),
     ),
     Chart(
+        page="performance.md",
+        picture="guided_audit.png",
+        axis_label="share of the true worst error, %",
+        columns=("Found at the pass", "Found by as many random changes"),
+    ),
+    Chart(
         page="paper.md",
         picture="paper_objectives.png",
         axis_label="mean squared error after the attack, in units of 1e-4",

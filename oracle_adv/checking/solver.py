@@ -123,6 +123,6 @@ def _check_until_decided(
             continue
         checks.update((test.name, test) for test in report.checks)
         only = [test.name for test in checks.values() if test.undecided]
-        if not report.ok or not only:
+        if report.failures or not only:
             break
     return OracleCheck(tuple(checks.values()), num_solves)

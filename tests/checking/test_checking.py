@@ -91,7 +91,8 @@ def test_an_undecided_test_differs_from_one_that_does_not_apply(key, capsys):
     oracle = oa.ExternalOracle(lambda x: 1e9 + forward(x), adjoint)
     report = oa.check_oracle(oracle, np.float32(X), key=key)
     no_verdict = {check.name: check.undecided for check in report.checks if check.passed is None}
-    assert report.ok and no_verdict == {"dot product": False, "taylor": True}
+    assert no_verdict == {"dot product": False, "taylor": True}
+    assert not report.ok and not report.failures
     assert capsys.readouterr().out.split()[:2] == ["taylor", "undecided"]
 
 
