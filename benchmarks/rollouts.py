@@ -4,9 +4,10 @@
         [--budgets time solves] [--seeds 0 1 2] [--tune] [--out runs/rollouts]
 
 Every method goes on from one base model, which was trained on single steps of 256 states. It gets
-the same CPU time, compilation apart, or the same number of further solver steps. An entry is the
-mean over the seeds of the median valid time from 48 clean starts, then that from the same starts
-with white noise of the constraint's radius, and the blow-ups of all of those in 1000 steps.
+the same CPU time, compilation apart, or the same number of further solver steps, on which the
+baselines make as many updates as `horizon` does. An entry is the mean over the seeds of the median
+valid time from 48 clean starts, then that from the same starts with white noise of the constraint's
+radius, and the blow-ups of all of those in 1000 steps.
 
 With `--tune`, each baseline first tries its settings on a seed of its own, and keeps the best. A
 cell that was not tuned uses the first setting. The methods with a `horizon` are never tuned.
@@ -213,7 +214,7 @@ def more_states(cell, _, rate):
     frames = np.concatenate([starts[:, None], roll_out(cell.equation.step, starts, 8)], axis=1)
     xs = np.concatenate([cell.xs, frames[:, :-1].reshape(-1, *cell.equation.shape)])
     ys = np.concatenate([cell.frames[:, 0], frames[:, 1:].reshape(-1, *cell.equation.shape)])
-    options = {"key": cell.key, "epochs": 16, "learning_rate": rate, "progress": False}
+    options = {"key": cell.key, "epochs": 57, "learning_rate": rate, "progress": False}
     return oa.train(cell.base, None, xs, outputs=ys, **options).model
 
 
@@ -244,7 +245,7 @@ METHODS = {
     },
     "solves": {
         "more states": (more_states, RATES),
-        "random source": (functools.partial(random_source, replay=15), (0.3, 1.0)),
+        "random source": (functools.partial(random_source, replay=63), (0.3, 1.0)),
         **OURS,
     },
 }

@@ -29,7 +29,7 @@ from .sources import AbstractSource, Draw, Reuse
 
 _UNROLLED = 4  # The most steps that a loss goes through in clean training.
 _FEWEST_REPLAYS, _MOST_REPLAYS = 3, 63
-_PAIRS_SEEN = 2**15  # Under `max_solves`, replay brings the pairs of all updates up to about this.
+_PAIRS_SEEN = 2**17  # Under `max_solves`, replay brings the pairs of all updates up to about this.
 _STAY = 0.5  # The chance of another draw around the same state, so that an attack builds up.
 _MOST_GROWTH = 1.5  # Of the largest entry, on the way to the first draw.
 _LOST = 0.5  # With a larger relative error in one step, a rollout begins again.
