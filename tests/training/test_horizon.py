@@ -43,6 +43,7 @@ def test_it_solves_what_the_model_reaches_and_counts_single_steps():
     assert 0.98**20 - 0.01 < np.linalg.norm(asked, axis=1).min() < 0.85
 
 
+@pytest.mark.slow
 def test_it_repairs_an_instability_that_no_clean_input_shows():
     unstable = Linear(TURN + np.float32([[0, 0], [0, 0.05]]))
     options = {"key": jax.random.key(0), "learning_rate": 1e-3, "progress": False}
