@@ -14,33 +14,6 @@ import pytest
 import oracle_adv as oa
 from oracle_adv import testing
 
-# The modules whose public names must describe all their arguments and their result.
-DESCRIBED = (
-    "oracle_adv.auditing",
-    "oracle_adv.checking",
-    "oracle_adv.constraints",
-    "oracle_adv.core",
-    "oracle_adv.data",
-    "oracle_adv.external",
-    "oracle_adv.fields",
-    "oracle_adv.metrics",
-    "oracle_adv.models.adapted",
-    "oracle_adv.models.deeponet",
-    "oracle_adv.models.fno",
-    "oracle_adv.models.recurrent",
-    "oracle_adv.models.saving",
-    "oracle_adv.oracles.error_operator",
-    "oracle_adv.oracles.function",
-    "oracle_adv.oracles.jax_oracle",
-    "oracle_adv.oracles.labels",
-    "oracle_adv.oracles.protocol",
-    "oracle_adv.oracles.tasks",
-    "oracle_adv.oracles.wrappers",
-    "oracle_adv.problems",
-    "oracle_adv.solvers",
-    "oracle_adv.testing",
-)
-
 PUBLIC = {name: getattr(module, name) for module in (oa, testing) for name in module.__all__}
 
 
@@ -60,6 +33,8 @@ def omissions(public):
 
     is_class = inspect.isclass(public)
     function = public.__init__ if is_class else public
+    if is_class and issubclass(public, tuple):  # A named tuple takes its fields in `__new__`.
+        function = public.__new__
     signature = inspect.signature(function, annotation_format=annotationlib.Format.STRING)
     missing = [] if docstring else ["a docstring"]
     for name, parameter in signature.parameters.items():
@@ -75,11 +50,7 @@ def omissions(public):
 
 
 def test_every_argument_and_result_is_described():
-    found = {
-        name: omissions(public)
-        for name, public in PUBLIC.items()
-        if public.__module__.startswith(DESCRIBED)
-    }
+    found = {name: omissions(public) for name, public in PUBLIC.items()}
     assert {name: missing for name, missing in found.items() if missing} == {}
 
 

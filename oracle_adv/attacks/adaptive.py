@@ -103,7 +103,8 @@ class Adaptive(AbstractRule):
 
     Example:
         ```python
-        result = oa.attack(model, oracle, xs, constraint, key=key, rule=oa.Adaptive(), steps=200)
+        oracle, xs, key = oa.FunctionOracle(jnp.sin), np.ones((4, 3), "float32"), jax.random.key(0)
+        result = oa.attack(jnp.tanh, oracle, xs, oa.LpBall(0.5), key=key, rule=oa.Adaptive(), steps=200)
         ```
     """
 

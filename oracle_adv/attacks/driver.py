@@ -81,7 +81,8 @@ def attack(
         output_scale: Divides the model's output minus the oracle's, for outputs of mixed units.
             It is a number, or is shaped like one output. By default nothing is scaled.
         history: Whether to record the path of the search in `result.history`. If the objective
-            calls no solver, this costs one solve a step afterwards, outside `max_solves`.
+            calls no solver, this costs one solve a step afterwards, outside `max_solves`. The
+            default is false.
         chunk_size: How many samples one core or device takes at once. Memory grows with it. The
             default follows from the size of a sample.
         devices: The devices to share the samples between, such as `jax.devices()`. By default
@@ -93,10 +94,9 @@ def attack(
 
     Example:
         ```python
-        oracle = oa.FunctionOracle(jnp.sin)
-        xs = jax.random.uniform(key, (8, 16))
-        result = oa.attack(lambda x: x - x**3 / 6, oracle, xs, oa.LpBall(0.5), key=key)
-        print(result.ok, result.clean_error, result.error)
+        oracle, xs, key = oa.FunctionOracle(jnp.sin), np.ones((1, 1), "float32"), jax.random.key(0)
+        result = oa.attack(lambda x: x, oracle, xs, oa.LpBall(0.5), key=key)
+        print(result.ok, f"{result.inputs[0, 0]:.1f} {result.error[0]:.2f}")  # -> [ True] 1.5 0.50
         ```
     """
     constraint = as_constraint(constraint)

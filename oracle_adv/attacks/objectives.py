@@ -106,7 +106,7 @@ class Discrepancy(_AbstractDistance):
         q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
         relative: Whether to divide by the norm of G(x + d). The default is false.
         loss: A function `loss(prediction, reference)` to use instead of the norm. It gets both
-            outputs in physical units, without any `output_scale`.
+            outputs in physical units, without any `output_scale`. By default there is none.
     """
 
     stop_gradient: bool = eqx.field(default=False, static=True)
@@ -126,7 +126,8 @@ class ModelChange(_AbstractDistance):
     Attributes:
         q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
         relative: Whether to divide by the norm of F(x). The default is false.
-        loss: A function `loss(prediction, reference)` to use instead of the norm.
+        loss: A function `loss(prediction, reference)` to use instead of the norm. By default there
+            is none.
     """
 
     stop_gradient: ClassVar[bool] = False
@@ -148,7 +149,8 @@ class FixedTarget(_AbstractDistance):
     Attributes:
         q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
         relative: Whether to divide by the norm of G(x). The default is false.
-        loss: A function `loss(prediction, reference)` to use instead of the norm.
+        loss: A function `loss(prediction, reference)` to use instead of the norm. By default there
+            is none.
     """
 
     stop_gradient: ClassVar[bool] = False
@@ -171,7 +173,8 @@ class NearestTarget(_AbstractDistance):
         outputs: The oracle's outputs for them.
         q: The exponent of the norm, from 1 to `math.inf`. The default is 2.
         relative: Whether to divide by the norm of y. The default is false.
-        loss: A function `loss(prediction, reference)` to use instead of the norm.
+        loss: A function `loss(prediction, reference)` to use instead of the norm. By default there
+            is none.
     """
 
     inputs: PyTree[Array] = eqx.field(converter=functools.partial(as_batch, name="inputs"))

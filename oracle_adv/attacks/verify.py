@@ -61,7 +61,7 @@ def verify(
             default is 4.
         reference: The more accurate solver, with the oracle's shapes. The default is
             `oracle.refined()`, which the built-in oracles have.
-        output_scale: The `output_scale` of the attack, if it had one.
+        output_scale: The `output_scale` of the attack, if it had one. By default nothing is scaled.
 
     Returns:
         A [`Verification`][oracle_adv.Verification]. Where `trusted` is true, the error that the
@@ -69,9 +69,10 @@ def verify(
 
     Example:
         ```python
-        result = oa.attack(model, oracle, xs, constraint, key=key)
-        check = oa.verify(oracle, result)
-        print(check.model_error, check.solver_error, check.trusted)
+        oracle, xs, key = oa.FunctionOracle(jnp.sin), np.ones((4, 3), "float32"), jax.random.key(0)
+        result = oa.attack(jnp.tanh, oracle, xs, oa.LpBall(0.5), key=key)
+        check = oa.verify(oracle, result, reference=oa.ExternalOracle(np.sin, dtype=np.float64))
+        print(check.trusted.all())  # -> True
         ```
     """
     check_count("worst", worst)

@@ -5,8 +5,6 @@ import sys
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-from jaxtyping import PyTree
 from rich.console import Console
 
 from ..auditing import driver as auditing
@@ -14,7 +12,7 @@ from ..auditing.abstract import FILES
 from ..core.output_errors import Choice, Choices
 from ..report.wording import verdict_sentence
 from .budget import Budget
-from .imports import import_object, is_import, model_from, oracle_from
+from .imports import import_object, is_import, load_array, model_from, oracle_from
 from .messages import IGNORE_OUTPUTS, Switch, spelled_as
 from .options import Data, Solver, check_count_option, devices_from, keys_from
 from .results import claim_out
@@ -135,8 +133,8 @@ def audit(
             horizon=horizon,
             feedback=feedback,
             measure=_measure_from(measure),
-            output_mask=_array_from(output_mask),
-            output_weights=_array_from(output_weights),
+            output_mask=load_array(output_mask),
+            output_weights=load_array(output_weights),
             output_name=data.output_name,
             key=keys.search,
             outputs=dataset.outputs,
@@ -190,10 +188,3 @@ def _measure_from(words: list[str] | None) -> Choices:
     if any(name for name, _, _ in pairs):
         raise ValueError("--measure takes either OUTPUT=MEASURE for each entry, or for none.")
     return choice(words[0]) if len(words) == 1 else list(map(choice, words))
-
-
-def _array_from(spec: str | None) -> PyTree:
-    """The array in a `.npy` file, or the array or pytree at `module:name`."""
-    if spec is None:
-        return None
-    return import_object(spec) if is_import(spec) else np.load(spec)

@@ -12,6 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+from jaxtyping import PyTree
+
 from ..core.frameworks import is_torch
 from ..external.torch_model import TorchModel
 from ..models.saving import load_model
@@ -106,3 +109,10 @@ def oracle_from(spec: str) -> AbstractOracle:
     """The oracle, or the JAX function, at `module:name`."""
     oracle = import_object(spec)
     return oracle if isinstance(oracle, AbstractOracle) else FunctionOracle(oracle)
+
+
+def load_array(spec: str | None) -> PyTree:
+    """The array in a `.npy` file, or the array or pytree at `module:name`."""
+    if spec is None:
+        return None
+    return import_object(spec) if is_import(spec) else np.load(spec)

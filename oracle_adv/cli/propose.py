@@ -13,10 +13,9 @@ from ..data.dataset import Dataset, load_dataset
 from ..learning import proposing
 from ..storage.pairs import write_arrays
 from ..storage.tables import category_text, write_table
-from .audit import _array_from
 from .box import BoxFile
 from .budget import Budget
-from .imports import model_from
+from .imports import load_array, model_from
 from .messages import Switch, spelled_as
 from .options import Data, Solver, check_count_option, keys_from
 from .results import claim_out
@@ -91,7 +90,7 @@ def propose(
             key=keys.search,
             pending=_read_pending(pending or [], runs, names),
             around=None if clean is None else clean.inputs,
-            output_mask=_array_from(output_mask),
+            output_mask=load_array(output_mask),
         )
         size = batch_size(proposals, "proposals")
         with files.writing() as staged:

@@ -18,7 +18,12 @@ class RelativeLoss(eqx.Module):
     """The relative error of one sample: ||prediction - target|| / max(||target||, floor).
 
     ```python
-    result = train(model, oracle, xs, key=key, loss=RelativeLoss(floor=0.1))
+    import equinox as eqx
+
+    oracle, key = oa.FunctionOracle(jnp.sin), jax.random.key(0)
+    xs = jax.random.uniform(key, (32, 1))
+    model = eqx.nn.Linear(1, 1, key=key)
+    result = oa.train(model, oracle, xs, key=key, epochs=2, loss=oa.RelativeLoss(floor=0.1))
     ```
 
     The norms are 2-norms over all entries of all outputs, so it suits a single field. If the

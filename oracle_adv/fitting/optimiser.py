@@ -51,11 +51,7 @@ def soap(learning_rate: float, weight_decay: float = 1e-4) -> optax.GradientTran
     """Adam in the eigenbasis of each weight matrix's gradients (SOAP; Vyas et al., 2024).
 
     It is the default optimiser of [`train`][oracle_adv.train], and a plain Optax transformation.
-    To change its settings:
-
-    ```python
-    train(model, oracle, xs, key=key, optimiser=soap(1e-3, weight_decay=0), schedule=linear_decay)
-    ```
+    To change its settings, pass `optimiser=soap(1e-3, weight_decay=0)` and `schedule=linear_decay`.
 
     The last two axes of a real weight count as a matrix, and any others share its basis. Axes
     longer than 256, vectors and complex weights get plain Adam.
@@ -63,6 +59,9 @@ def soap(learning_rate: float, weight_decay: float = 1e-4) -> optax.GradientTran
     Args:
         learning_rate: The size of each entry's step, as for Adam. `train` uses 0.004.
         weight_decay: The rate of decoupled weight decay, as in AdamW. The default is 1e-4.
+
+    Returns:
+        An Optax gradient transformation.
     """
     return optax.chain(
         optax.GradientTransformation(_init, _update),
@@ -74,11 +73,13 @@ def soap(learning_rate: float, weight_decay: float = 1e-4) -> optax.GradientTran
 def linear_decay(progress: Float[Array, ""]) -> Float[Array, ""]:
     """The default schedule: a warm-up over the first 4% of a run, then a straight line to zero.
 
-    It returns the factor, from 0 to 1, by which [`train`][oracle_adv.train] multiplies each update.
     An optimiser of your own gets it only if you pass `schedule=linear_decay`.
 
     Args:
         progress: How far along the run is, from 0 to 1.
+
+    Returns:
+        The factor, from 0 to 1, by which [`train`][oracle_adv.train] multiplies each update.
     """
     return jnp.minimum(1, (progress + 0.002) / 0.04) * (1 - progress)
 

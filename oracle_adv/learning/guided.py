@@ -62,7 +62,9 @@ def guided_attack(
     """Finds large errors near each input in few solves, with no derivative of the solver.
 
     ```python
-    result = guided_attack(model, ExternalOracle(simulate), xs, DataBall(xs), key=key)
+    oracle, box, key = oa.ExternalOracle(np.sin), oa.Box([0.0], [2.0]), jax.random.key(0)
+    result = oa.guided_attack(lambda x: x, oracle, box.sample(key, 2), box, key=key, max_solves=8)
+    print(f"{result.error.max():.2f}")  # -> 1.09
     ```
 
     It learns a *stand-in* for the solver from the solves of all samples, searches for the input
@@ -84,13 +86,19 @@ def guided_attack(
             `Rollout` of an `ExternalOracle`, a limit that you give counts each call of your
             function, and so does `num_solves`.
         pairs: Earlier solves to learn from, as `(inputs, outputs)` or a `Dataset`. They may lie
-            anywhere. Those with NaN are left out.
+            anywhere. Those with NaN are left out. By default there are none but those of the store.
         objective: What to maximise. It must compare the model with the oracle at the attacked
             input, as the default, `Discrepancy()`, does.
-        output_scale: Divides the model's output minus the oracle's, as for `attack`.
-        history: Whether to record `result.history`, with one column for each solve.
+        output_scale: Divides the model's output minus the oracle's, as for `attack`. By default
+            nothing is scaled.
+        history: Whether to record `result.history`, with one column for each solve. The default is
+            false.
         progress: Whether to show a progress bar on a terminal. The default is true.
-        chunk_size: How many samples one core takes at once. Memory grows with it.
+        chunk_size: How many samples one core takes at once. Memory grows with it. The default is
+            that of `attack`.
+
+    Returns:
+        For each sample, the worst input that was solved, with its label, its error and its status.
     """
     objective = Discrepancy() if objective is None else objective
     _check_arguments(xs, key, objective)

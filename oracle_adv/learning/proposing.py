@@ -44,9 +44,11 @@ def propose(
     """Chooses the inputs to simulate next, from a model and the runs so far. It solves nothing.
 
     ```python
-    model = ExternalModel(estimator.predict, batched=True)
-    new_inputs = propose(model, inputs, outputs, box, count=32, key=key)
-    # Simulate those, add them to `inputs` and `outputs`, refit the estimator, and repeat.
+    box, key = oa.Box([0.0, 0.0], [2.0, 1.0]), jax.random.key(0)
+    inputs = box.sample(key, 16)
+    model = oa.ExternalModel(lambda x: x.sum(axis=1), batched=True)  # Such as `estimator.predict`.
+    new_inputs = oa.propose(model, inputs, np.sin(inputs).sum(axis=1), box, count=4, key=key)
+    print(new_inputs.shape)  # -> (4, 2)
     ```
 
     The proposals are allowed by the constraint, lie where the model is most likely wrong, and

@@ -67,6 +67,9 @@ def plot_worst_cases(
             is its position in `xs`.
         floor: The smallest divisor of a relative error, such as a `ModelAudit.floor`. The default
             is a tenth of the median norm of the targets of `xs`.
+
+    Returns:
+        A Matplotlib figure.
     """
     return plot_rows(_worst_rows(xs, results, count, indices, floor))
 

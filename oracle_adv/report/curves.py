@@ -35,7 +35,10 @@ def plot_budget(sweeps: Mapping[str, BudgetSweep], *, unit: str = "2-norm") -> F
 
     Args:
         sweeps: Results of [`budget_sweep`][oracle_adv.budget_sweep], by name.
-        unit: What the axis calls the measure of the errors.
+        unit: What the axis calls the measure of the errors. The default is `"2-norm"`.
+
+    Returns:
+        A Matplotlib figure.
     """
     figure, ((error_axes, rise_axes),) = new_figure(1, 2, _LAYOUT)
     for index, (name, sweep) in enumerate(sweeps.items()):
@@ -70,7 +73,10 @@ def plot_attack_progress(results: Mapping[str, AttackResult], *, unit: str = "2-
 
     Args:
         results: Attacks that were run with `history=True`, by name.
-        unit: What the axis calls the measure of the errors.
+        unit: What the axis calls the measure of the errors. The default is `"2-norm"`.
+
+    Returns:
+        A Matplotlib figure.
     """
     figure, ((axes,),) = new_figure(1, 1, _LAYOUT)
     for index, (name, result) in enumerate(results.items()):
@@ -97,6 +103,9 @@ def plot_spectra(
         xs: The clean inputs. Of a pytree, the largest leaf is shown.
         results: Attacks on them, by name.
         num_dims: How many of the last axes form the grid. The default is all of a sample's.
+
+    Returns:
+        A Matplotlib figure.
     """
     xs = jax.device_get(xs)
     zeros = jax.tree.map(np.zeros_like, xs)
@@ -125,6 +134,9 @@ def plot_metrics(
     Args:
         results: Attacks, by name.
         metrics: By each metric's title and then each attack's name, one value for each sample.
+
+    Returns:
+        A Matplotlib figure.
     """
     figure, (row,) = new_figure(1, len(metrics), _LAYOUT)
     for axes, (title, by_name) in zip(row, metrics.items(), strict=True):
@@ -145,6 +157,9 @@ def plot_training(histories: Mapping[str, Sequence[Epoch]]) -> Figure:
 
     Args:
         histories: The `history` of each [`TrainResult`][oracle_adv.TrainResult], by name.
+
+    Returns:
+        A Matplotlib figure.
     """
     figure, ((by_time, by_epoch),) = new_figure(1, 2, _LAYOUT)
     for index, (name, history) in enumerate(histories.items()):

@@ -36,8 +36,9 @@ def attacked_batches(
     """Yields `(inputs, labels)` for your own loop: NumPy batches of attacked, labelled inputs.
 
     ```python
-    for inputs, labels in attacked_batches(TorchModel(net), oracle, xs, ball, key=key, epochs=5):
-        update(net, torch.as_tensor(inputs), torch.as_tensor(labels))  # Your own training step
+    oracle, xs, key = oa.FunctionOracle(jnp.sin), np.ones((4, 3), "float32"), jax.random.key(0)
+    for inputs, labels in oa.attacked_batches(jnp.tanh, oracle, xs, oa.LpBall(0.5), key=key):
+        print(inputs.shape, labels.shape)  # -> (4, 3) (4, 3)
     ```
 
     Each batch is drawn when you ask for it, against the model as it is then. So it suits models
@@ -55,6 +56,9 @@ def attacked_batches(
             source builds its attack up from epoch to epoch, and its first costs two solves a pair.
         batch_size: The most pairs in each batch. The default is 16.
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
+
+    Returns:
+        An iterator over the batches of all epochs.
     """
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)

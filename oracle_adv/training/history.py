@@ -36,10 +36,11 @@ class Epoch:
         num_failed: The samples that were left out of this epoch, because their solve failed.
         attack_gain: How much the attack raised ||F - label||^2 / 2 from the clean to the drawn
             input, for the model that it was drawn against. It is the mean over the first 16
-            samples, or `None` without attacks.
+            samples. Without attacks it keeps its default, `None`.
         spectrum: The mean [`power_spectrum`][oracle_adv.power_spectrum] of those samples'
-            perturbations, or `None`. For inputs that are pytrees it is that of the largest leaf.
-        evaluation: What `evaluate` returned after this epoch, or `None` if it was not called.
+            perturbations, or by default `None`. For pytrees it is that of the largest leaf.
+        evaluation: What `evaluate` returned after this epoch. The default, `None`, says that it
+            was not called.
     """
 
     loss: float
@@ -108,16 +109,17 @@ class TrainResult:
     Attributes:
         model: The trained model. For a `TorchModel`, the PyTorch module is `model.module`.
         history: One `Epoch` for each pass over the inputs, or for each round.
-        stopped_by: The limit that ended the run: `"epochs"`, `"max_seconds"` or `"max_solves"`.
-            It is `"constraint"` if a run in rounds found no more new inputs to solve.
+        stopped_by: The limit that ended the run: `"epochs"` by default, `"max_seconds"` or
+            `"max_solves"`. It is `"constraint"` if a run in rounds found no more new inputs to
+            solve.
         solved: Every pair that an `ExternalOracle` solved for the run, as NumPy batches in
-            `solved.inputs` and `solved.outputs`. In a `Rollout` each pair is one step. It is `None`
-            for a solver in JAX.
+            `solved.inputs` and `solved.outputs`. In a `Rollout` each pair is one step. For a
+            solver in JAX it keeps its default, `None`.
         held_out: For a run [in rounds](training.md#when-solves-are-scarce), the mean loss on pairs
             that it did not train on: `held_out.before` for the starting model and `held_out.after`
             for this one, each with the fields `clean` and `proposed`. `held_out.best_round` is the
             round that gave the model, or 0 if none beat the starting one. Print it for a summary.
-            It is `None` for other runs.
+            For other runs it keeps its default, `None`.
     """
 
     model: Any

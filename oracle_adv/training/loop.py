@@ -72,9 +72,14 @@ def train(
     """Trains a model: on the clean inputs, or, given a constraint, on attacked ones.
 
     ```python
-    base = train(model, oracle, xs, key=key, epochs=100).model
-    hardened = train(base, oracle, xs, LpBall(0.5), key=key, epochs=50).model
-    frugal = train(base, oracle, xs, LpBall(0.5), key=key, outputs=ys, max_solves=256).model
+    import equinox as eqx
+
+    oracle, key = oa.FunctionOracle(jnp.sin), jax.random.key(0)
+    xs = jax.random.uniform(key, (32, 1))
+    model = eqx.nn.Linear(1, 1, key=key)
+    base = oa.train(model, oracle, xs, key=key, epochs=20).model
+    hardened = oa.train(base, oracle, xs, oa.LpBall(0.5), key=key, epochs=20)
+    print(len(hardened.history), hardened.stopped_by)  # -> 20 epochs
     ```
 
     Where solves are scarce, or the oracle has no VJP, hardening goes *in rounds*: it chooses inputs
@@ -96,10 +101,11 @@ def train(
         key: One random key, for the order of the samples and for the source.
         epochs: The most passes over `xs`. The default is 100, unless another limit is given. In
             rounds, each epoch allows one new solve for each input.
-        max_seconds: The most training time, compilation included. At least one step is taken.
+        max_seconds: The most training time, compilation included. At least one step is taken. By
+            default there is no limit.
         max_solves: The most solver calls, over all samples. It needs a `constraint`. For an
             `ExternalOracle` they are the calls of your `forward`, in a `Rollout` too. With a
-            `horizon` they are single steps.
+            `horizon` they are single steps. By default there is no limit.
         horizon: For a model and an oracle that each map a state to the next, the steps that the
             model will be rolled out for. Training then follows the model's own rollouts from `xs`
             for that long, and perturbs the states that they reach. The default loss stresses the
@@ -113,7 +119,7 @@ def train(
         outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
             there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset]. In
             rounds, their inputs are never solved, and two inputs very near them make that check.
-            They are not used with a `horizon`.
+            They are not used with a `horizon`. By default the oracle solves the clean inputs.
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
         replay: How many earlier pairs are trained on again with each new one: by default 1 for
             `Reuse`, and otherwise 0. Raise it where solves cost far more than updates.
@@ -121,7 +127,7 @@ def train(
             as a share of its spread, so that offsets and units do not matter.
         learning_rate: The peak rate of the default optimiser, [`soap`][oracle_adv.soap]. The
             default is 0.004. It cannot go with `optimiser`, which has a rate of its own.
-        optimiser: Any Optax transformation, instead of `soap`.
+        optimiser: Any Optax transformation, instead of the default, `soap`.
         schedule: A factor on the updates, as a function of the run's progress from 0 to 1. The
             default is [`linear_decay`][oracle_adv.linear_decay], or none for your own optimiser.
         batch_size: The pairs in each update. The default is 16.
@@ -132,9 +138,9 @@ def train(
         trainable: Which weights to train, as a filter for `equinox.partition`: a function of a
             leaf, or a prefix of the model's tree with booleans. The default is all of them.
             Of a PyTorch module, only the parameters with `requires_grad` are trained.
-        evaluate: A function from the model to a mapping of names to numbers, for the history.
-            Its time does not count as training time. A PyTorch module that it is given goes on
-            changing, so copy one that you want to keep.
+        evaluate: A function from the model to a mapping of names to numbers, for the history. Its
+            time does not count as training time. A PyTorch module that it is given goes on
+            changing, so copy one that you want to keep. By default there is none.
         evaluate_every: The epochs or rounds between calls of `evaluate`; by default 1. The final
             model is always evaluated.
         directory: Where to keep a checkpoint; by default nowhere. The same call then resumes a

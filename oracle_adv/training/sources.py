@@ -80,7 +80,12 @@ class Attacked(AbstractSource):
     """The paper's method: attack each input afresh in every epoch, and train on the result.
 
     ```python
-    train(model, oracle, xs, LpBall(0.5), key=key, source=Attacked(steps=5))
+    import equinox as eqx
+
+    oracle, key = oa.FunctionOracle(jnp.sin), jax.random.key(0)
+    xs = jax.random.uniform(key, (32, 1))
+    model = eqx.nn.Linear(1, 1, key=key)
+    oa.train(model, oracle, xs, oa.LpBall(0.5), key=key, epochs=2, source=oa.Attacked(steps=5))
     ```
 
     With the defaults a pair takes six solves, of which only the last becomes a label. So at equal

@@ -42,7 +42,7 @@ class TrainState(eqx.Module):
     Attributes:
         model: The model as it is now.
         optimiser_state: Optax's state for the weights that are trained.
-        sharing: Which layers of a Flax model are one and the same.
+        sharing: Which layers of a Flax model are one and the same. By default none are.
     """
 
     model: Any
@@ -62,14 +62,16 @@ class Seeds(eqx.Module):
         memory: What the source kept for each: `report.draw.memory` of the step that last drew it,
             or at first `Trainer.init_memory`.
         keys: A fresh random key for each.
-        clean: The pairs of the clean inputs. Only a source that `keeps_label` needs them.
+        clean: The pairs of the clean inputs. Only a source that `keeps_label` needs them. The
+            default is `None`.
         replay: Earlier pairs to train on as well: a whole number of them for each input. By
             default there are none.
         real: False for rows that only pad the batch to a size that is already compiled. Fill
             those with copies of real rows. Their pairs get the status `INVALID_INPUT`, and count
             no solves. By default every row is real.
         constraint: Replaces the trainer's for this batch. It is needed if masks or bounds have a
-            row for each sample: give `trainer.constraint.for_samples(xs, rows)`.
+            row for each sample: give `trainer.constraint.for_samples(xs, rows)`. By default the
+            trainer's is used.
     """
 
     inputs: PyTree[Array]
@@ -107,9 +109,10 @@ class Trainer(eqx.Module):
 
     Attributes:
         optimiser: Any Optax transformation.
-        oracle: The solver. Only adversarial steps need it.
+        oracle: The solver. Only adversarial steps need it. The default is `None`.
         constraint: Which inputs are allowed. Only adversarial steps need it, and they take the
             radii from their `Seeds`. For a pytree of constraints, those are factors on its radii.
+            The default is `None`.
         source: How adversarial steps draw their pairs. The default is `Reuse()`.
         loss: `loss(prediction, target)` for one sample. The default is that of `train`, but with
             the spreads of each step's own targets. Give it batches of eight pairs or more.
@@ -186,11 +189,15 @@ def train_step(
     """Trains on one batch, in updates of `trainer.batch_size` pairs. It is pure and compiled.
 
     ```python
-    trainer = Trainer(optax.adam(1e-3))
-    state = trainer.init(model)
-    for pairs in batches:  # Each is a `Labelled`, as from `label(oracle, xs)`.
-        state, report = train_step(trainer, state, pairs)
-    model = state.model
+    import equinox as eqx
+    import optax
+
+    oracle, key = oa.FunctionOracle(jnp.sin), jax.random.key(0)
+    xs = jax.random.uniform(key, (32, 1))
+    trainer = oa.Trainer(optax.adam(1e-3))
+    state = trainer.init(eqx.nn.Linear(1, 1, key=key))
+    state, report = oa.train_step(trainer, state, oa.label(oracle, xs))
+    trained = state.model
     ```
 
     It is the step inside [`train`][oracle_adv.train], for those who write their own loop.
@@ -203,7 +210,7 @@ def train_step(
         state: The model and the optimiser's state.
         batch: Pairs for a supervised step, or seeds for an adversarial one.
         span: The run's progress from 0 to 1, before and after this step. Only a trainer with a
-            `schedule` needs it.
+            `schedule` needs it. The default is `None`.
 
     Returns:
         The new state, and a report on each sample.
