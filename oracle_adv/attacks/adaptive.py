@@ -104,7 +104,8 @@ class Adaptive(AbstractRule):
     Example:
         ```python
         oracle, xs, key = oa.FunctionOracle(jnp.sin), np.ones((4, 3), "float32"), jax.random.key(0)
-        result = oa.attack(jnp.tanh, oracle, xs, oa.LpBall(0.5), key=key, rule=oa.Adaptive(), steps=200)
+        ball = oa.LpBall(0.5)
+        result = oa.attack(jnp.tanh, oracle, xs, ball, key=key, rule=oa.Adaptive(), steps=200)
         ```
     """
 
