@@ -52,6 +52,12 @@ CHARTS = [
         columns=("Found at the pass", "Found by as many random changes"),
     ),
     Chart(
+        page="performance.md",
+        picture="rollout_job.png",
+        axis_label="median valid steps",
+        columns=("Clean starts", "Randomly changed starts", "Attacked starts"),
+    ),
+    Chart(
         page="paper.md",
         picture="paper_objectives.png",
         axis_label="mean squared error after the attack, in units of 1e-4",
