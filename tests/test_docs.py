@@ -31,9 +31,7 @@ def run(code, folder, **variables):
 PAGES = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")])
 
 
-@pytest.mark.slow(
-    keep=["audit.md", "constraints.md", "costly.md", "data.md", "index.md", "models.md"]
-)
+@pytest.mark.slow(keep=["constraints.md", "costly.md", "data.md", "models.md"])
 @pytest.mark.parametrize("path", [p for p in PAGES if code_in(p)], ids=lambda path: path.name)
 def test_a_page_runs_and_prints_no_nan(path, tmp_path):
     for module in re.findall(r"^(?:import|from) (torch|neuralop)\b", code_in(path), re.MULTILINE):

@@ -175,6 +175,7 @@ def test_a_model_with_the_wrong_shape_is_told_so():
         oa.audit(lambda x: x[:2], oa.FunctionOracle(Sine()), XS[:16], oa.LpBall(RADIUS))
 
 
+@pytest.mark.slow
 def test_noise_in_the_solver_does_not_blind_the_search():
     rng = np.random.default_rng(0)
     oracle = oa.ExternalOracle(lambda x: np.sin(x) * (1 + 1e-3 * rng.normal(size=x.shape)))

@@ -220,6 +220,7 @@ class GainStep(oa.AbstractRule):
         return region.move(probe.z, probe.gradient, settings.gain / 10), None
 
 
+@pytest.mark.slow
 def test_a_change_shows_in_the_parts_of_an_attack():
     attack = functools.partial(oa.attack, lambda x: 3 * x, DOUBLE, XS, key=KEY, steps=1)
     objective = oa.Discrepancy(loss=lambda a, b: settings.gain * jnp.sum(a - b))
