@@ -72,6 +72,11 @@ def test_proposals_are_written_as_a_table_that_can_be_pending():
         propose("next.csv")
 
 
+def test_a_ball_around_several_files_needs_to_be_told_the_clean_ones():
+    with pytest.raises(SystemExit, match="--around"):
+        cli.main(["propose", *DATA, "--radius", "0.1", "--out", "next.csv"])
+
+
 @pytest.mark.slow
 def test_proposals_are_written_as_arrays_that_can_be_pending():
     propose("next.npz")

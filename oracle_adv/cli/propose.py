@@ -1,21 +1,26 @@
 """`oracle-adv propose`: from the runs so far to a file of the inputs to simulate next."""
 
 import dataclasses
+import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from ..constraints.box import Box
+from ..constraints.data_ball import DataBall
+from ..constraints.protocol import AbstractConstraint
 from ..core import trees
 from ..core.batches import batch_size
 from ..data.dataset import Dataset, load_dataset
+from ..data.folders import find_files
 from ..learning import proposing
 from ..storage.pairs import write_arrays
 from ..storage.tables import category_text, write_table
 from .box import BoxFile
 from .budget import Budget
-from .imports import load_array, model_from
+from .imports import is_import, load_array, model_from
 from .messages import Switch, spelled_as
 from .options import Data, Solver, check_count_option, keys_from
 from .results import claim_out
@@ -45,7 +50,8 @@ def propose(
         count: How many inputs to propose.
         pending: Earlier files of proposals whose results have not all come back.
         around: The clean inputs, in a file or pattern like --inputs. By default they are the runs
-            that lie in the allowed set of no earlier one.
+            that lie in the allowed set of no earlier clean one. Several files of runs need
+            this option, unless there is a --box.
         like: module:name of a model with the same structure, for files of your own classes.
         add_channel: Give a PyTorch module a channel axis that the inputs lack.
         output_mask: A .npy file or module:name, which is true for the entries that count.
@@ -55,8 +61,8 @@ def propose(
     check_count_option("--count", count)
     if out.suffix not in (".csv", ".npz"):
         raise ValueError(f"--out must end in .csv or .npz, but is {out}.")
-    if data.inputs is None:
-        raise ValueError("This needs --inputs, with the runs so far.")
+    if data.inputs is None or is_import(data.inputs):
+        raise ValueError("This needs --inputs, with a file of the runs so far.")
     keys, no_solver = keys_from(seed), Solver()
     runs = data.load(no_solver, keys.train, split="train", keep_failed=True)
     if runs.outputs is None:
@@ -72,6 +78,8 @@ def propose(
             raise ValueError("--around has other texts than --inputs. List all in --categories.")
     centres = runs.inputs if clean is None else clean.inputs
     constraint = budget.build(no_solver, centres, box=data.box, categories=runs.categories)
+    if around is None:
+        _guard_against_widening(data.inputs, constraint, is_learned=budget.constraint is None)
 
     spelling = spelled_as(
         outputs="--output-key",
@@ -99,6 +107,25 @@ def propose(
             else:
                 write_table(staged / out.name, _columns(proposals, names or [], runs))
     print(f"Saved {size} inputs in {out}, the most useful first.")
+
+
+def _guard_against_widening(
+    inputs: str, constraint: AbstractConstraint, *, is_learned: bool
+) -> None:
+    """Earlier proposals that pass for clean inputs would widen the allowed set in each round."""
+    if isinstance(constraint, Box) and np.all(constraint.radius >= 1):
+        return
+    if len(find_files(Path(inputs))) > 1:
+        raise ValueError(
+            f"The files of {inputs} do not tell clean inputs from earlier proposals. Name the "
+            "files of the clean ones with --around, or give a --box."
+        )
+    if is_learned and isinstance(constraint, DataBall):
+        print(
+            f"The allowed changes are learned from all runs in {inputs}. Once it holds earlier "
+            "proposals, name the clean inputs with --around, or each round will reach further.",
+            file=sys.stderr,
+        )
 
 
 def _column_names(data: Data, inputs: PyTree) -> list[str] | None:

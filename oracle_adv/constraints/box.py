@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from ..core import trees
+from ..core import integers, trees
 from ..core.arguments import check_count, check_positive
 from ..core.keys import as_key
 from ..core.norms import norm, normalise
@@ -171,11 +171,22 @@ class Box(AbstractConstraint):
         ranges, entries = self._ranges(x), trees.flatten(x)
         inside = (ranges.lower <= entries) & (entries <= ranges.upper)
         return {
-            "has an entry outside the `Box`": ~jnp.all(inside),
+            "has an entry outside the `Box`": ~jnp.all(inside | integers.entries(x)),
             "has a fraction where the `Box` needs a whole number": jnp.any(
                 ranges.rounded(entries) != entries
             ),
             "cannot change: `lower` equals `upper` throughout": jnp.all(ranges.span == 0),
+            **self._ranges_of_integer_arrays(x),
+        }
+
+    def _ranges_of_integer_arrays(self, x: PyTree[Array]) -> Violations:
+        """Such arrays never change, so a search would leave out a range that was asked for."""
+        parts = jax.tree.structure(self.lower).flatten_up_to(x)
+        return {
+            f"needs `.astype('float32')` for {name}, since a `Box` cannot change an array of "
+            "integers or booleans": jnp.any(parameter.lower != parameter.upper)
+            for (name, parameter), part in zip(self._parameters(), parts, strict=True)
+            if not integers.other_leaves(part)
         }
 
     def describe(self) -> str:

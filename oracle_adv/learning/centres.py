@@ -1,5 +1,7 @@
 """Telling the clean inputs of a table from the changed ones that were added to it."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from .regions import Regions
 
 _NEIGHBOURS = 4  # Each input is looked for in the regions of so many others.
 _AT_ONCE = 512
+_TESTED_AT_ONCE = 64  # In one region. A fixed number is compiled only once.
 _TOLERANCE = 1e-3  # An input is in a region if projecting it moves it by this share or less.
 
 
@@ -36,7 +39,7 @@ def subset(regions: Regions, rows: np.ndarray) -> Regions:
 def regions_of_clean_inputs(
     constraint: AbstractConstraint, inputs: PyTree[np.ndarray], chunk_size: int | None
 ) -> Regions:
-    """The regions of those inputs that the constraint accepts, and that lie in no earlier one's.
+    """The regions of those inputs that the constraint accepts, and that no earlier centre's holds.
 
     Users add each batch of proposals to their table. If those were centres too, the next batch
     could lie two radii from the clean inputs, the one after that three, and so on.
@@ -46,16 +49,44 @@ def regions_of_clean_inputs(
         sample_radii(constraint, inputs)  # It explains the mistake.
     radii = np.broadcast_to(constraint.radius, size).astype(trees.dtype_of(inputs))
     regions = Regions(constraint, inputs, radii, chunk_size)
-    is_clean = regions.map(_is_valid, None)
-    if not is_clean.any():
+    is_valid = regions.map(_is_valid, None)
+    if not is_valid.any():
         return regions_around(constraint, inputs, chunk_size)  # It raises, and says why.
 
-    for neighbours in _nearest_earlier(inputs, among=is_clean).T:
-        is_inside = subset(regions, neighbours).map(_contains, None, inputs)
-        is_clean &= ~(is_inside & (neighbours >= 0))
+    # Two quick passes settle most tables. They leave inputs that follow each other closely, as in
+    # a sweep or a trajectory, where each lies in the region of one that is no centre itself.
+    is_centre = is_valid & ~_is_in_a_neighbours_region(regions, among=is_valid)
+    is_open = is_valid & ~is_centre & ~_is_in_a_neighbours_region(regions, among=is_centre)
+    for row in range(size):
+        is_centre[row] |= is_open[row]
+        is_open[row] = False
+        if is_centre[row] and is_open.any():
+            is_open[is_open] = ~_is_in_region(regions, row, np.flatnonzero(is_open))
 
-    clean = subset(regions, np.flatnonzero(is_clean))
+    clean = subset(regions, np.flatnonzero(is_centre))
     return regions_around(clean.constraint, clean.xs, chunk_size)
+
+
+def _is_in_a_neighbours_region(
+    regions: Regions, among: Bool[np.ndarray, " batch"]
+) -> Bool[np.ndarray, " batch"]:
+    """Which inputs lie in the region of one of the nearest few before them."""
+    is_inside = np.zeros(len(regions), bool)
+    for neighbours in _nearest_earlier(regions.xs, among).T:
+        is_inside |= subset(regions, neighbours).map(_contains, None, regions.xs) & (
+            neighbours >= 0
+        )
+    return is_inside
+
+
+def _is_in_region(
+    regions: Regions, centre: int, rows: Int[np.ndarray, " count"]
+) -> Bool[np.ndarray, " count"]:
+    """Which of these inputs lie in the region of one."""
+    copies = subset(regions, np.full(_TESTED_AT_ONCE, centre))
+    blocks = np.resize(rows, (math.ceil(len(rows) / _TESTED_AT_ONCE), _TESTED_AT_ONCE))
+    is_inside = [copies.map(_contains, None, trees.take(regions.xs, block)) for block in blocks]
+    return np.concatenate(is_inside)[: len(rows)]
 
 
 def _nearest_earlier(

@@ -24,7 +24,7 @@ from .gaussian_process import Features, GaussianProcess, Kernel, Outputs
 from .pairs import rows_of
 from .regions import Regions, random_point
 from .runs import OutputUnits, Runs, predictions_of
-from .selection import choose_batch
+from .selection import capped, choose_batch, would_fail
 
 MOST_RUNS = 1536  # With those to come. Beyond this a network is cheaper, and learns as well.
 
@@ -65,13 +65,10 @@ def propose_from_pool(
 
     starts = range(0, len(pool), _AT_ONCE)
     errors = np.sqrt(np.concatenate([squared_errors(slice(i, i + _AT_ONCE)) for i in starts]))
-    # Nothing is worse than a model that is not finite.
-    errors = np.minimum(errors, 2 * np.max(errors, where=np.isfinite(errors), initial=0) or 1)
-    if len(failed):
-        would_fail = cdist(pool, failed).min(axis=1) < cdist(pool, solved).min(axis=1)
-        errors[would_fail] = 0
-        if np.count_nonzero(~would_fail) >= count:
-            candidates, pool, errors = trees.take((candidates, pool, errors), ~would_fail)
+    is_risky = would_fail(pool, solved, failed)
+    errors = np.where(is_risky, 0, capped(errors))
+    if np.count_nonzero(~is_risky) >= count:
+        candidates, pool, errors = trees.take((candidates, pool, errors), ~is_risky)
 
     is_candidate = np.arange(len(pool) + len(pending)) < len(pool)
     chosen = choose_batch(

@@ -69,8 +69,8 @@ def propose(
         pending: Inputs that are still being simulated, as a batch like `inputs`. By default there
             are none.
         around: The clean inputs, at which the constraint is centred. They need no outputs. By
-            default they are those of `inputs` that lie in the allowed set of no earlier one, so
-            that adding proposals to `inputs` does not widen what is allowed.
+            default they are those of `inputs` that lie in the allowed set of no earlier clean one,
+            so that adding proposals to `inputs` does not widen what is allowed.
         output_mask: True for the entries of an output that count, shaped like one output. The
             others may be NaN. By default all count.
         chunk_size: How many samples one core takes at once. The default suits their size.
@@ -89,13 +89,13 @@ def propose(
     inputs = jax.device_get(as_batch(inputs, "inputs"))
     outputs, weights = _checked_outputs(outputs, inputs, output_mask)
     runs = Runs.of(inputs, outputs, _like_inputs(pending, inputs, "pending"))
-    prediction = predictions_of(model, trees.take(runs.inputs, slice(1)), chunk_size=chunk_size)
-    jax.eval_shape(residual, *trees.like_sample((prediction, outputs)))  # It refuses other shapes.
-
     if (around := _like_inputs(around, inputs, "around")) is None:
         regions = regions_of_clean_inputs(constraint, inputs, chunk_size)
     else:
         regions = regions_around(constraint, around, chunk_size)
+    prediction = predictions_of(model, trees.take(runs.inputs, slice(1)), chunk_size=chunk_size)
+    jax.eval_shape(residual, *trees.like_sample((prediction, outputs)))  # It refuses other shapes.
+
     proposer = Proposer(regions, OutputUnits.of(runs.outputs, weights))
     proposals = proposer.propose(model, runs, count=count, key=key)
     if (found := len(rows_of(proposals))) < count:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
-from scipy.spatial.distance import cdist
 
 from ..attacks.adaptive import Adaptive
 from ..attacks.driver import attack
@@ -28,7 +27,7 @@ from .networks import Network
 from .pairs import Pairs, rows_of
 from .regions import Regions, random_point
 from .runs import OutputUnits, Runs, predictions_of
-from .selection import choose_batch
+from .selection import capped, choose_batch, would_fail
 from .stand_in import Learner, StandIn
 
 # The attack finds the flaws of the worse network, so the rival trains for longer than the model.
@@ -110,9 +109,7 @@ def propose_against_rival(
         predictions_of(function, candidates, chunk_size=regions.chunk_size)
         for function in (model, rival)
     )
-    errors = np.linalg.norm(units.rows(predictions) - units.rows(guesses), axis=1)
-    # Nothing is worse than a model that is not finite.
-    errors = np.fmin(errors, 2 * np.max(errors, where=np.isfinite(errors), initial=0) or 1)
+    errors = capped(np.linalg.norm(units.rows(predictions) - units.rows(guesses), axis=1))
 
     unit = _typical_change(changes, candidates)
     pool = rows_of(candidates) / unit
@@ -121,13 +118,15 @@ def propose_against_rival(
         for batch in (runs.inputs, runs.failed, runs.all_inputs)
     )
     errors *= np.sqrt(1 - _correlation(pool, known).max(axis=1) ** 2)
-    if len(failed):
-        errors[cdist(pool, failed).min(axis=1) < cdist(pool, solved).min(axis=1)] = 0
+    is_risky = would_fail(pool, solved, failed)
+    eligible = runs.are_new(candidates) & finite_rows(candidates)
+    if np.count_nonzero(eligible & ~is_risky) >= count:
+        eligible &= ~is_risky
     chosen = choose_batch(
-        errors,
+        np.where(is_risky, 0, errors),
         _correlation(pool, pool),
         count=count,
-        eligible=runs.are_new(candidates) & finite_rows(candidates),
+        eligible=eligible,
         taken=np.zeros(0, int),
     )
     return trees.take(candidates, chosen)

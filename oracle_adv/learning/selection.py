@@ -2,11 +2,28 @@
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.spatial.distance import cdist
 
 # The batch lowers the sum of the errors to this power. With 2 it would mind only the mean square,
 # and with a very large one only the worst case.
 _POWER = 4
 _LEAST_VARIANCE = 1e-9  # As a share of the first. Below it, a candidate is as good as solved.
+
+
+def capped(errors: Float[np.ndarray, " pool"]) -> Float[np.ndarray, " pool"]:
+    """Where a model is not finite, which is worst of all, they become twice the largest other."""
+    return np.fmin(errors, 2 * np.max(errors, where=np.isfinite(errors), initial=0) or 1)
+
+
+def would_fail(
+    pool: Float[np.ndarray, "pool size"],
+    solved: Float[np.ndarray, "solved size"],
+    failed: Float[np.ndarray, "failed size"],
+) -> Bool[np.ndarray, " pool"]:
+    """Which candidates are nearer to a failed run than to any that succeeded."""
+    if not len(failed):
+        return np.zeros(len(pool), bool)
+    return cdist(pool, failed).min(axis=1) < cdist(pool, solved).min(axis=1)
 
 
 def choose_batch(

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..checking.dataset import check_dataset, raise_on_mismatch
-from ..constraints.protocol import AbstractConstraint, Region
+from ..constraints.protocol import AbstractConstraint, Region, Scalar
 from ..core import trees
 from ..core.batches import as_rows
 from ..core.keys import sample_keys
@@ -23,12 +23,13 @@ from .arguments import require_solves
 from .checkpoint import Checkpoint
 from .limits import Limits
 from .planning import FEWEST_SOLVES, num_clean_solves
+from .rounds import warn
 from .samples import CleanPairs, Samples
 from .step import Trainer
 from .trials import TRIED, same_labels
 
 _CHECKED = 2  # Solves that show whether stored outputs are the oracle's,
-_NUDGE = 1e-4  # at this share of the radius from stored inputs.
+_NUDGES = (1e-4, 1e-3, 1e-2)  # at the least of these shares of the radius that rounding leaves.
 _TOLERANCE = 0.05  # Of an output's spread. It leaves room for what the nudge itself changes.
 
 
@@ -80,10 +81,11 @@ def _solve_some(oracle: AbstractOracle, samples: Samples, count: int, devices: D
     """They are spread over the set, since neighbours in a data set are often alike."""
     inputs = trees.take(samples.inputs, np.linspace(0, samples.size - 1, count).round().astype(int))
     pairs = jax.device_get(label(oracle, inputs, devices=devices))
-    if not pairs.ok.any():
-        raise RuntimeError(
-            f"Nothing to train on: {describe_failures(oracle, inputs, pairs.status)}"
-        )
+    if not pairs.ok.all():
+        failures = describe_failures(oracle, inputs, pairs.status)
+        if not pairs.ok.any():
+            raise RuntimeError(f"Nothing to train on: {failures}")
+        warn(f"Left out of the clean pairs: {failures}")
     return trees.replace(pairs, model_inputs=inputs)
 
 
@@ -96,9 +98,13 @@ def _check_outputs(
     """
     assert samples.radii is not None
     regions = Regions(constraint, samples.inputs, samples.radii, chunk_size=None)
-    nudged = regions.map(_nudged, None, sample_keys(jax.random.key(0), samples.size))
-    has_moved = np.any(as_rows(nudged) != as_rows(samples.inputs), axis=1)
-    if not has_moved.any():
+    keys = sample_keys(jax.random.key(0), samples.size)
+    for share in _NUDGES:
+        nudged = regions.map(_nudged, np.asarray(share, samples.radii.dtype), keys)
+        has_moved = np.any(as_rows(nudged) != as_rows(samples.inputs), axis=1)
+        if has_moved.any():
+            break
+    else:
         return 0
     nudged, outputs = trees.take((nudged, outputs), has_moved)
     check = check_dataset(oracle, nudged, outputs, samples=_CHECKED, tolerance=_TOLERANCE)
@@ -106,6 +112,6 @@ def _check_outputs(
     return len(check.indices)
 
 
-def _nudged(region: Region, _: None, key: PRNGKeyArray) -> PyTree[Array]:
-    """So small a step rounds back to no change in an integer, a category or a flip."""
-    return region.input(_NUDGE * random_point(region, key))
+def _nudged(region: Region, share: Scalar, key: PRNGKeyArray) -> PyTree[Array]:
+    """So small a step rounds back to no change in a small integer, a category or a flip."""
+    return region.input(share * random_point(region, key))

@@ -222,7 +222,7 @@ class Rounds:
         if progress.num_rounds and not pairs.ok.any() and not progress.proposed.ok.any():
             raise RuntimeError(f"The oracle solves none of the proposed inputs: {failures}")
         if progress.proposed.ok.all():
-            _warn(f"Left out of round {progress.num_rounds + 1}: {failures}")
+            warn(f"Left out of round {progress.num_rounds + 1}: {failures}")
 
     def _train_round(self, progress: _Progress) -> _Progress:
         _, held_out = self._split(progress)
@@ -232,11 +232,12 @@ class Rounds:
 
         updates = max(_UPDATES, 4 * progress.num_latest // self.trainer.batch_size)
         progress, loss, losses = self._contest(progress, updates)
+        failed_before = 0 if progress.history else int(np.count_nonzero(~self.clean.ok))
         row = Epoch(
             loss=loss,
             seconds=progress.spent.seconds,
             num_solves=progress.spent.solves,
-            num_failed=progress.num_failed,
+            num_failed=failed_before + progress.num_failed,
         )
         if progress.num_rounds % self.evaluate_every == 0 and self._limit(progress) is None:
             row = self._with_evaluation(row, progress)
@@ -330,7 +331,7 @@ class Rounds:
             best_round=progress.best_round,
         )
         if progress.got_worse or progress.best_round == 0:
-            _warn(f"Training made the model worse. {held_out}")
+            warn(f"Training made the model worse. {held_out}")
         limit = self._limit(progress)
         assert limit is not None
         return TrainResult(
@@ -374,6 +375,6 @@ class Rounds:
         )
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """Points at the user's call, from any depth."""
     warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parents[1]), contextlib.__file__))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import oracle_adv as oa
+from oracle_adv.constraints.protocol import sample_radii
 
 BOX = oa.Box(
     lower={"rate": 1e-6, "angle": -1, "blades": 2, "material": 0, "gravity": 9.8},
@@ -100,3 +101,18 @@ def test_a_clean_input_must_lie_in_the_box(value, message, key):
     box, xs = oa.Box(0, 3, integer=True), np.float32([1, value])
     with pytest.raises(ValueError, match=f"{message}.* sample 1"):
         oa.attack(jnp.sin, oa.FunctionOracle(jnp.cos), xs, box, key=key)
+
+
+def test_a_range_for_an_array_of_integers_is_refused_and_not_left_unsearched():
+    xs = {"speed": np.float32([0.5, 0.7]), "blades": np.array([2, 2])}
+    oracle, key = (
+        oa.FunctionOracle(lambda x: x["speed"] * x["blades"].astype("float32")),
+        jax.random.key(0),
+    )
+    box = oa.Box({"speed": 0, "blades": 2}, {"speed": 1, "blades": 9}, integer=["blades"])
+    with pytest.raises(ValueError, match=r"astype\('float32'\)` for `blades`"):
+        oa.audit(lambda x: 2 * x["speed"], oracle, xs, box, max_error=0.1)
+    with pytest.raises(ValueError, match="for `blades`"):
+        oa.propose(lambda x: 2 * x["speed"], xs, xs["speed"], box, count=1, key=key)
+    for fits in (oa.Box({"speed": 0, "blades": 2}, {"speed": 1, "blades": 2}), oa.Box(0, 1)):
+        assert sample_radii(fits, xs).tolist() == [1, 1]

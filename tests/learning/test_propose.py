@@ -7,6 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist, pdist
 
 import oracle_adv as oa
+from oracle_adv.learning.centres import regions_of_clean_inputs
 from oracle_adv.learning.selection import choose_batch
 
 KEY = jax.random.key(0)
@@ -76,6 +77,13 @@ def test_adding_proposals_to_the_table_does_not_widen_a_ball():
         inputs = np.concatenate([inputs, new])
     assert cdist(inputs, clean).min(axis=1).max() <= 0.5 + 1e-5
     assert len(np.unique(inputs, axis=0)) == 32
+
+
+def test_a_sweep_keeps_centres_along_its_whole_length_and_its_proposals_add_none(rng):
+    sweep, ball = np.float32(0.3 * np.arange(80)[:, None]), oa.LpBall(0.5)
+    proposals = sweep[::2] + np.float32(rng.uniform(-0.5, 0.5, (40, 1)))
+    regions = regions_of_clean_inputs(ball, np.concatenate([sweep, proposals]), chunk_size=None)
+    assert np.array_equal(regions.xs, sweep[::2])
 
 
 @pytest.mark.slow

@@ -71,6 +71,20 @@ def test_outputs_of_another_solver_are_refused_after_two_solves():
     assert len(solver.asked) == 2
 
 
+def test_outputs_are_checked_where_a_tiny_change_would_round_away():
+    solver, xs = Solver(), 1e4 + XS
+    with pytest.raises(ValueError, match="another problem"):
+        oa.train(WRONG, oa.ExternalOracle(solver), xs, BALL, key=KEY, outputs=xs, max_solves=26)
+    assert len(solver.asked) == 2 and not {x.tobytes() for x in xs} & set(solver.asked)
+
+
+def test_clean_inputs_that_fail_are_reported_and_counted():
+    with pytest.warns(UserWarning, match="Left out") as caught:
+        result = train(Solver(limit=0.5), outputs=None)
+    assert "the clean pairs" in str(caught[0].message) and caught[0].filename == __file__
+    assert sum(row.num_failed for row in result.history) == 26 - len(result.solved.inputs)
+
+
 def test_a_run_that_is_interrupted_or_repeated_takes_the_same_course(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="Left out of round"):
         whole = train(first := Solver(limit=0.9), store=tmp_path / "solves")
