@@ -90,7 +90,8 @@ def _solve_clean(setup: Setup, limits: Limits) -> tuple[Indices, Labelled]:
     """Solves the clean inputs that the limits leave room for, and returns which, with their pairs.
 
     Under a limit on the time, a first small batch compiles the solver and a second one times it.
-    Only then is it known how many solves there are. The other inputs get a third of those at most.
+    Only then is it known how many solves there are. The other inputs get a third of those at most,
+    unless stored outputs make them free.
     """
     order = spread_order(setup.num_inputs)
     parts: list[Labelled] = []
@@ -112,7 +113,8 @@ def _solve_clean(setup: Setup, limits: Limits) -> tuple[Indices, Labelled]:
         solve_next(few, timed=False)
         solve_next(few, timed=True)
     fewest = 0 if parts else 1
-    solve_next(int(np.clip(limits.solves_left() / 3, fewest, setup.num_inputs)), timed=True)
+    affordable = math.inf if limits.account.knows(setup.xs) else limits.solves_left() / 3
+    solve_next(int(np.clip(affordable, fewest, setup.num_inputs)), timed=True)
     pairs = trees.concatenate(parts)
     return order[: len(pairs.status)], pairs
 

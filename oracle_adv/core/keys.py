@@ -24,4 +24,9 @@ def sample_keys(key: PRNGKeyArray, size: int) -> Key[Array, " batch"]:
     return key
 
 
+def numpy_generator(key: PRNGKeyArray) -> np.random.Generator:
+    """Random numbers on the host, which the key decides."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
 _fold_in_each = jax.jit(jax.vmap(jax.random.fold_in, in_axes=(None, 0)))

@@ -27,7 +27,7 @@ from ..attacks.objectives import AbstractObjective, value_of
 from ..attacks.rules import Probe
 from ..constraints.protocol import Region, Scalar, Vector
 from ..core import integers, trees
-from ..core.keys import sample_keys
+from ..core.keys import numpy_generator, sample_keys
 from ..oracles import tasks
 from ..oracles.calls import checked_solve
 from ..oracles.protocol import AbstractOracle
@@ -107,7 +107,7 @@ class Climbing:
         self._aims = itertools.cycle(aims)
         self.turn_to(trials)
         self._key, network_key = jax.random.split(key)
-        self._rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        self._rng = numpy_generator(key)
 
         solved = [Pairs.of(trial.evaluation) for trial in trials.recent]
         self._learner = Learner.for_model(

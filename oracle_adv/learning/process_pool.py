@@ -17,7 +17,7 @@ from ..constraints.parameters import sobol
 from ..constraints.protocol import Region, Vector
 from ..core import trees
 from ..core.batches import finite_rows
-from ..core.keys import sample_keys
+from ..core.keys import numpy_generator, sample_keys
 from ..execution.chunks import map_samples
 from .centres import subset
 from .gaussian_process import Features, GaussianProcess, Kernel, Outputs
@@ -46,7 +46,7 @@ def propose_from_pool(
     key: PRNGKeyArray,
 ) -> PyTree[np.ndarray]:
     """At most `count` new inputs from the regions, the most useful first."""
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = numpy_generator(key)
     candidates = _draw_pool(regions, rng, key)
     candidates = trees.take(candidates, runs.are_new(candidates))
     if not len(rows_of(candidates)):

@@ -18,7 +18,7 @@ from ..attacks.driver import attack
 from ..constraints.protocol import Region
 from ..core import trees
 from ..core.batches import finite_rows
-from ..core.keys import sample_keys
+from ..core.keys import numpy_generator, sample_keys
 from ..oracles.error_operator import as_oracle
 from ..oracles.function import FunctionOracle
 from ..oracles.protocol import prepare
@@ -70,7 +70,7 @@ def taught(
     # With no reference, a network learns the targets minus the predictions.
     learner.add(Pairs(inputs, predictions=jax.tree.map(np.zeros_like, outputs), targets=outputs))
     updates = max(_FIRST_UPDATES if is_new else _LATER_UPDATES, least_updates)
-    learner.learn(updates, _generator(key))
+    learner.learn(updates, numpy_generator(key))
     return learner.stand_in.network
 
 
@@ -132,15 +132,11 @@ def propose_against_rival(
     return trees.take(candidates, chosen)
 
 
-def _generator(key: PRNGKeyArray) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
-
-
 def _random_inputs(
     regions: Regions, count: int, key: PRNGKeyArray
 ) -> tuple[PyTree[np.ndarray], Regions]:
     """Random allowed inputs, and the region of each. All regions are used about equally often."""
-    each = subset(regions, np.resize(_generator(key).permutation(len(regions)), count))
+    each = subset(regions, np.resize(numpy_generator(key).permutation(len(regions)), count))
     return each.map(_random_input, None, sample_keys(key, count)), each
 
 

@@ -18,7 +18,7 @@ from scipy.spatial.distance import cdist
 from ..attacks.objectives import AbstractObjective, value_of
 from ..constraints.protocol import Region, Vector
 from ..core import trees
-from ..core.keys import sample_keys
+from ..core.keys import numpy_generator, sample_keys
 from ..execution.chunks import map_samples
 from ..oracles.calls import checked_solve
 from ..oracles.error_operator import Evaluation
@@ -151,7 +151,7 @@ class Screening:
     def __init__(self, trials: Trials, earlier: Pairs | None, key: PRNGKeyArray, *, scale: PyTree):
         self._trials, self._regions, self._rounds_seen = trials, trials.regions, 0
         self._key = key
-        self._rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        self._rng = numpy_generator(key)
         self._stand_in = ProcessStandIn(self._regions.first(), scale)
         self._tried: set[bytes] = set()
         if earlier is not None:

@@ -91,6 +91,11 @@ class Account:
         if self.oracle.has_vjp or self.reproduces(xs, outputs, self.oracle.noise):
             self.ledger.remember(xs, outputs)
 
+    def knows(self, xs: PyTree[np.ndarray]) -> bool:
+        """Whether all of these inputs are free, since their outputs were given or solved."""
+        keys = (key_of(trees.take(xs, row)) for row in range(batch_size(xs, "xs")))
+        return self.counts_calls and all(self.ledger.find(key) is not None for key in keys)
+
     def reproduces(self, xs: PyTree[np.ndarray], outputs: PyTree, noise: float) -> bool:
         """Whether the outputs equal the solves that were made, up to rounding and noise."""
         tolerance = max(10 * float(np.finfo(trees.dtype_of(xs)).eps), 3 * noise)

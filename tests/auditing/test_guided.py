@@ -59,6 +59,14 @@ def test_a_model_that_fails_at_a_clean_input_is_not_searched():
     assert report.figures["findings"][0].startswith("With no change of the input")
 
 
+def test_all_stored_outputs_are_scored_however_few_solves_there_are():
+    solver, xs = Solver(), np.float32(np.random.default_rng(1).uniform(-1, 1, (40, 3)))
+    xs[13, 0] = 10
+    report = audit(solver, 0.5, xs=xs, outputs=np.sin(xs).sum(axis=1), max_solves=12)
+    assert report.verdict == "fail" and "near sample 13" in report.reasons[0]
+    assert len(report.models["model"].worst.sample) == 40 and len(solver.calls) <= 12
+
+
 def test_a_pass_needs_a_margin_and_a_search_that_has_levelled_off():
     report = audit(Solver(), 4 * TRUE_WORST)
     assert report.verdict == "pass" and report.worst_error == pytest.approx(TRUE_WORST, rel=0.02)
