@@ -164,7 +164,7 @@ def test_a_small_leaf_is_checked_beside_a_large_one(key):
 )
 def test_right_oracles_pass_in_float32(oracle, x):
     for seed in range(8):
-        assert oa.check_oracle(oracle, np.float32(x), key=jax.random.key(seed)).ok
+        assert not oa.check_oracle(oracle, np.float32(x), key=jax.random.key(seed)).failures
 
 
 TestARightSolver = oracle_tests(oa.ExternalOracle(forward, adjoint, tangent), np.float32([X, -X]))
