@@ -133,7 +133,7 @@ class _Reference:
             summary = "This change is mostly like the differences between your inputs."
         else:
             size = counted(float(f"{deviations:.2g}"), "standard deviation")
-            summary = f"This change is {size} of your inputs, and resembles their differences."
+            summary = f"This change is {size} of your inputs, in directions in which they vary."
         return Plausibility(
             deviations=float(deviations),
             distance=float(from_mean / math.sqrt(len(self.lengths))),
