@@ -127,7 +127,7 @@ def audit(
             [`attack`][oracle_adv.attack]. A guided search does not use it.
         solves_per_input: The most solves of a guided search at each attacked input, for each
             model. The default is 256, and a pass takes at least 32. Without `max_error` it takes
-            64 at most.
+            64 at most. With a `horizon` it takes 16, whatever this says.
         max_seconds: A limit on the time. By default there is none. Every audit needs one attack,
             whose compilation and first chunk can pass the limit.
         max_solves: A limit on the solver calls of all stages together. Each step of a `Rollout`

@@ -23,6 +23,7 @@ from ..metrics.rollouts import Rollouts
 from ..models.recurrent import Recurrent
 from ..oracles.trajectory import Trajectory
 from ..report.rollout_findings import median
+from .search import margin_of
 from .setup import Indices, Setup
 
 GRADIENT_STEPS = 20  # The default number of gradient evaluations at each start.
@@ -33,11 +34,15 @@ _LYAPUNOV_GROWTH = 4  # The window ends when the solver's own departure has grow
 
 
 class Searched(NamedTuple):
-    """The starts that a search found, the status of each search, and the solver's single steps."""
+    """The starts that a search found, the status of each search, and the solver's single steps.
+
+    A pass needs an error that is `margin` times below the limit.
+    """
 
     starts: State
     status: Int[np.ndarray, " attacked"]
     num_solves: int
+    margin: float = 1.0
 
 
 def choose_window(clean: Iterable[Rollouts], departures: Iterable[Rollouts]) -> int:
@@ -90,7 +95,8 @@ def search_with_gradients(
     )
     result = jax.device_get(result)
     calls_per_step = trajectory.calls_per_solve // window
-    return Searched(result.inputs, result.status, int(result.num_solves.sum()) // calls_per_step)
+    num_solves = int(result.num_solves.sum()) // calls_per_step
+    return Searched(result.inputs, result.status, num_solves, margin_of(result))
 
 
 def search_without_gradients(

@@ -8,7 +8,7 @@ from ..core.status import Status
 from ..metrics.rollouts import LONG_RUN
 from ..report.numbers import error_text
 from ..report.rollout_findings import RolloutFindings, median
-from .verdict import Verdict
+from .verdict import Verdict, too_near
 
 
 def judge_rollouts(
@@ -55,6 +55,9 @@ def judge_rollouts(
         f"{error_text(largest, is_share=is_share)}, and the limit is {limit}. No rollout blows up "
         f"in {LONG_RUN * horizon} steps."
     )
+    if found.margin * largest > max_error:
+        most = error_text(max_error / found.margin, is_share=is_share)
+        return Verdict("undecided", (within, too_near(most)), worst_error)
     return Verdict("pass", (within,), worst_error)
 
 

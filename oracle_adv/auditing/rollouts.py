@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..checking.dataset import check_dataset, raise_on_mismatch
+from ..checking.model import examine_model
 from ..checking.oracle import check_oracle
 from ..checking.solver import most_solves_to_examine
+from ..checking.steps import CHECKED_STEPS, check_stored_steps
 from ..constraints.protocol import AbstractConstraint, Region
 from ..constraints.resolution import inputs_and_radii
 from ..core import trees
@@ -44,7 +45,7 @@ from .setup import Indices, Setup, choose_chunk_size
 _BLOCK_ENTRIES = 2**23  # The outputs that are held at one time, for each model.
 _LONGEST_BLOCK = 50
 _DEPARTURES = 16  # The most starts from which the solver's own departure is measured.
-_STORED_SAMPLES = 4  # The most stored outputs to solve again.
+_EXAMINED_INPUTS = 3  # Near which the models' derivatives are tested.
 _FEWEST_STEPS = 10  # Gradient evaluations, below which a limit has cut the attack short.
 
 
@@ -76,6 +77,7 @@ class _Attacks(NamedTuple):
 
     rollouts: dict[str, Rollouts]
     status: dict[str, np.ndarray]
+    margins: dict[str, float]
     window: int | None
     gaps: tuple[str, ...]
 
@@ -97,7 +99,8 @@ def audit_rollouts(
     setup, steppers = _set_up(models, oracle, xs, constraint, options, key=key)
     sample = _affordable_inputs(setup, limits, horizon, has_outputs=stored_outputs is not None)
     if stored_outputs is not None:
-        _check_stored_outputs(setup, limits, options.feedback, stored_outputs)
+        solves = check_stored_steps(oracle, setup.xs, stored_outputs, options.feedback)
+        limits.record("the stored outputs", solves)
     starts = setup.inputs_at(sample)
     departures = min(_DEPARTURES, len(sample))
     limits.expect(horizon * (len(sample) * 3 + departures * len(models)) + _attack_guess(options))
@@ -128,6 +131,7 @@ def audit_rollouts(
             starts=found[name],
             departure=clean.departures[name],
             attack_status=attacks.status.get(name, np.zeros(0, np.int32)),
+            margin=attacks.margins.get(name, 1.0),
             worst=_worst_rollout(course, steppers.models[name], found[name], limits),
             training=histories.get(name),
         )
@@ -218,9 +222,9 @@ def _affordable_inputs(setup: Setup, limits: Limits, horizon: int, *, has_output
     # A solver outside JAX is not asked twice, so its clean rollouts serve the survey for free.
     clean_rollouts = 1 if limits.account.counts_calls else 2
     needed = horizon * (clean_rollouts + len(setup.models))
-    available = limits.solves_within_count() - (_STORED_SAMPLES if has_outputs else 0)
+    available = limits.solves_within_count() - (CHECKED_STEPS if has_outputs else 0)
     if available < needed:
-        fewest = limits.calls + limits.calls_for(needed + (_STORED_SAMPLES if has_outputs else 0))
+        fewest = limits.calls + limits.calls_for(needed + (CHECKED_STEPS if has_outputs else 0))
         raise ArgumentError(
             Argument("max_solves", limits.max_solves),
             f" is too few: it counts single steps, and one clean start takes {fewest}.",
@@ -236,15 +240,6 @@ def _attack_guess(options: RolloutOptions) -> int:
     return options.samples * (options.horizon + rollout_search.GRADIENT_STEPS * 16)
 
 
-def _check_stored_outputs(
-    setup: Setup, limits: Limits, feedback: Feedback, outputs: PyTree
-) -> None:
-    xs = solver_inputs(setup.xs, feedback)
-    result = check_dataset(setup.oracle, xs, outputs, samples=_STORED_SAMPLES)
-    limits.record("the stored outputs", len(result.indices))
-    raise_on_mismatch(result, purpose="To audit against the oracle alone")
-
-
 def _survey(
     steppers: _Steppers, starts: State, options: RolloutOptions, limits: Limits
 ) -> tuple[Course, float]:
@@ -258,7 +253,7 @@ def _survey(
         raise RuntimeError(f"The oracle solves none of the inputs: {failures}")
     grid_axes = tasks.grid_axes(solver.step)
     measure, _ = options.outputs.fit(seen.targets, grid_axes=grid_axes)
-    yardstick = Yardstick.fitted(measure, seen.targets, seen.peaks, grid_axes)
+    yardstick = Yardstick.fitted(measure, seen.targets, seen.extremes, grid_axes)
     course = Course(solver, yardstick, horizon=options.horizon, max_error=options.max_error)
 
     targets = trees.take(seen.targets, (slice(None), None))
@@ -288,12 +283,12 @@ def _attack(
 ) -> _Attacks:
     """Attacks each model at the inputs where it has failed soonest, as far as the limits allow."""
     window, gaps = None, []
-    if steppers.have_gradients:
+    if steppers.have_gradients and not (options.check and _lacks_derivative(setup)):
         window = rollout_search.choose_window(clean.rollouts.values(), clean.departures.values())
     else:
         gaps.append(
             "Without exact gradients the attack followed only the first step, and may have missed "
-            "what fails later. Give the solver a `vjp`, and use a model that has one."
+            "what fails later. Give the solver a `vjp`, and use a model whose derivative is whole."
         )
     wanted = min(options.samples, len(next(iter(clean.rollouts.values())).sample))
     fewest = min(FEWEST_ATTACKED, wanted)
@@ -309,7 +304,7 @@ def _attack(
     if count < wanted:
         limits.skipped.append(f"the attack at {wanted - count} of {wanted} inputs")
 
-    rollouts, status = {}, {}
+    rollouts, status, margins = {}, {}, {}
     for name, earlier in found.items() if count else ():
         if not limits.start_stage(f"the attack on {name}", count * cost, compiles=False):
             gaps.append(f"The limit left no room to attack {name}.")
@@ -327,7 +322,22 @@ def _attack(
         attacked = course.compare({name: steppers.models[name]}, searched.starts, sample)
         limits.record(f"the attack on {name}", searched.num_solves + count * course.horizon)
         rollouts[name], status[name] = attacked.rollouts[name], searched.status
-    return _Attacks(rollouts=rollouts, status=status, window=window, gaps=tuple(gaps))
+        margins[name] = searched.margin
+    return _Attacks(
+        rollouts=rollouts, status=status, margins=margins, window=window, gaps=tuple(gaps)
+    )
+
+
+def _lacks_derivative(setup: Setup) -> bool:
+    """Whether the derivative of some model misses a part of its change. This takes no solves."""
+    samples = spread_order(setup.num_inputs)[:_EXAMINED_INPUTS]
+    where = (setup.inputs_at(samples), setup.constraint_at(samples), setup.radii[samples])
+    return any(
+        examine_model(
+            model, setup.oracle, *where, key=setup.keys_at(0), chunk_size=setup.chunk_size
+        ).lacks_derivative
+        for model in setup.models.values()
+    )
 
 
 def _most_promising(*batches: Rollouts) -> Indices:

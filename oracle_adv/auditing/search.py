@@ -175,10 +175,16 @@ def left_out(screened: int, num_inputs: int, attacked: int, wanted: int) -> list
     return stages
 
 
+def margin_of(result: AttackResult) -> float:
+    """How many times below the limit the error of this gradient search must be, for a pass."""
+    return 1.0 if result.gradient is GradientKind.EXACT else _INEXACT_MARGIN
+
+
 def _end_of(result: AttackResult) -> SearchEnd:
     assert result.history is not None
-    margin = 1.0 if result.gradient is GradientKind.EXACT else _INEXACT_MARGIN
-    return SearchEnd(Ending.LAST_STEP, margin=margin, rounds=result.history.error.shape[1])
+    return SearchEnd(
+        Ending.LAST_STEP, margin=margin_of(result), rounds=result.history.error.shape[1]
+    )
 
 
 def without_flat_derivatives(setup: Setup, searched: Searched) -> Setup | None:

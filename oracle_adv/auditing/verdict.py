@@ -74,13 +74,16 @@ def judge_model(
     within = f"The worst error of {model} is {show(largest)}, and the limit is {show(max_error)}."
     margin = found.search.margin
     if margin * largest > max_error:
-        weak = (
-            "But the search had no exact gradient, and may have missed a larger error. Such a "
-            f"search passes only below {show(max_error / margin)}. Improve the model, or give it "
-            "and the solver exact derivatives."
-        )
-        return Verdict("undecided", (within, weak), worst_error)
+        return Verdict("undecided", (within, too_near(show(max_error / margin))), worst_error)
     return Verdict("pass", (within,), worst_error)
+
+
+def too_near(most: str) -> str:
+    """Why a search with no exact gradient does not pass an error above `most`."""
+    return (
+        "But the search had no exact gradient, and may have missed a larger error. Such a search "
+        f"passes only below {most}. Improve the model, or give it and the solver exact derivatives."
+    )
 
 
 def combine(verdicts: Mapping[str, Verdict]) -> Verdict:

@@ -106,6 +106,7 @@ def audit(
         max_error="--max-error",
         horizon="--horizon",
         feedback="--feedback",
+        every="--every",
         suites="--suites",
         measure="--measure",
         output_mask="--output-mask",

@@ -136,6 +136,7 @@ def train(
             max_solves="--max-solves",
             horizon="--horizon",
             feedback="--feedback",
+            every="--every",
             outputs=IGNORE_OUTPUTS,
             drop_endpoint="--drop-endpoint",
             learning_rate="--learning-rate",

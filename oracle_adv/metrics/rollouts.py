@@ -12,7 +12,7 @@ from ..core import trees
 from ..core.batches import batch_size
 from ..core.unrolling import Output, State
 from .stepping import Block, Stepper, block_lengths
-from .yardstick import LEAST_CORRELATION, Gaps, PerStep, Yardstick
+from .yardstick import Gaps, PerStep, Yardstick
 
 LONG_RUN = 10  # Blow-ups are looked for over this many horizons.
 
@@ -37,9 +37,10 @@ class Rollouts:
             from a blow-up on, and otherwise NaN from a failed solve on.
         correlation: That of the worst output with the solver's, at each step.
         drift: How far the worst output's mean is from the solver's, as a share of the spread.
-        valid_steps: The steps before the correlation fell under 0.8, the error passed the limit or
-            the model blew up. It is the horizon if none of that happened, and NaN if the solver
-            failed first.
+        valid_steps: The steps before the model lost the solver, passed the limit on the error or
+            blew up. It is the horizon if none of that happened, and NaN if the solver failed first.
+            A model has lost the solver if an error is over the spread, or over a tenth of it at a
+            correlation under 0.8.
         blow_up_step: The step at which the model blew up, or 0 if it did not within ten horizons.
         status: The status of the solver's first failure, or `OK`.
         spectra: The model's and the solver's, or `None` if there is no field or no such rollout.
@@ -73,12 +74,12 @@ class Survey(NamedTuple):
 
     Attributes:
         targets: Some of their outputs, from all over the horizon, as one batch. It may be empty.
-        peaks: The largest size of each leaf of an output.
+        extremes: The least and the largest value of each entry of an output, as a batch of two.
         first_status: The status of each start's first step.
     """
 
     targets: Output
-    peaks: PyTree[float]
+    extremes: Output
     first_status: Int[np.ndarray, " batch"]
 
 
@@ -86,16 +87,20 @@ def survey(solver: Stepper, starts: State, horizon: int) -> Survey:
     """Rolls the solver out alone."""
     lengths = _lengths(solver, horizon)
     kept_every = -(-len(lengths) // _KEPT_FRAMES)
-    targets, peaks, statuses = [], [], []
+    targets, extremes, statuses = [], [], []
     for number, block in enumerate(solver.blocks(starts, lengths)):
         is_solved = block.status == 0
         solved = trees.take(block.outputs, is_solved)
-        peaks.append(jax.tree.map(lambda leaf: float(np.abs(leaf).max(initial=0)), solved))
+        extremes = [jax.tree.map(_extremes_of, solved, *extremes)]
         statuses.append(block.status[:, 0])
         if number % kept_every == 0:
             targets.append(trees.take(block.outputs, (is_solved[:, -1], -1)))
-    peak = jax.tree.map(lambda *values: max(values), *peaks)
-    return Survey(trees.concatenate(targets), peak, statuses[0])
+    return Survey(trees.concatenate(targets), extremes[0], statuses[0])
+
+
+def _extremes_of(*batches: np.ndarray) -> Float[np.ndarray, "2 ..."]:
+    values = np.concatenate(batches, dtype=float)
+    return np.stack([pick.reduce(values, initial=np.nan) for pick in (np.fmin, np.fmax)])
 
 
 class Comparison(NamedTuple):
@@ -192,9 +197,13 @@ class _Log:
         self.spectra: list[Spectra] = []
         self.blow_up_step = np.zeros(batch_size(starts, "xs"), int)
         self.status = np.zeros(len(self.blow_up_step), np.int32)
+        # From a changed start the solver may go further than from any clean one.
+        self.solver_sizes = np.ones((len(self.status), len(course.yardstick.ranges)))
 
     def compare_with(self, truth: Block) -> None:
         block, yardstick = next(self.blocks), self.course.yardstick
+        reached = np.fmax.reduce(yardstick.sizes(truth.outputs), axis=1)
+        self.solver_sizes = np.fmax(self.solver_sizes, reached)
         self._note_blow_ups(block)
         length = truth.status.shape[1]
         first_failure = truth.status[np.arange(len(self.status)), (truth.status != 0).argmax(1)]
@@ -217,7 +226,7 @@ class _Log:
             self._note_blow_ups(block)
 
     def _note_blow_ups(self, block: Block) -> None:
-        has_blown_up = self.course.yardstick.has_blown_up(block.outputs)
+        has_blown_up = self.course.yardstick.has_blown_up(block.outputs, self.solver_sizes)
         is_new = has_blown_up.any(axis=1) & (self.blow_up_step == 0)
         self.blow_up_step[is_new] = self.steps + 1 + has_blown_up.argmax(axis=1)[is_new]
         self.steps += has_blown_up.shape[1]
@@ -231,7 +240,7 @@ class _Log:
         lost = np.nan if is_solver else np.inf
         error = np.where(has_blown_up, lost, gaps.error)
 
-        has_failed = np.isinf(error) | (gaps.correlation < LEAST_CORRELATION)
+        has_failed = np.isinf(error) | gaps.is_lost
         if max_error is not None:
             has_failed |= error > max_error
         has_ended = has_failed | np.isnan(error)

@@ -38,6 +38,8 @@ class RolloutFindings:
             a limit left out.
         departure: The solver's own rollouts, after the model has taken the first step.
         attack_status: The status of each attack.
+        margin: How many times below the limit its error must be for a pass. It is 1 if the attack
+            had exact gradients.
         worst: The rollout that failed soonest, or `None` if a limit left no room for it.
         training: The history of the model's training, if it came with one.
     """
@@ -45,6 +47,7 @@ class RolloutFindings:
     starts: dict[str, Rollouts]
     departure: Rollouts
     attack_status: Int[np.ndarray, " attacked"]
+    margin: float
     worst: WorstRollout | None
     training: tuple[Epoch, ...] | None
 

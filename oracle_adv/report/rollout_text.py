@@ -3,7 +3,7 @@
 import math
 
 from ..metrics.rollouts import LONG_RUN
-from ..metrics.yardstick import BLOW_UP_FACTOR, LEAST_CORRELATION
+from ..metrics.yardstick import BLOW_UP_FACTOR, GROSS_ERROR, LEAST_CORRELATION, SLIGHT_ERROR
 from .figures import Figures
 from .numbers import error_text, percent
 from .tables import Table
@@ -95,12 +95,13 @@ def _attack_against_chance(model: Figures, horizon: int) -> str:
 
 def rollout_notes(figures: Figures) -> list[str]:
     """What the figures mean, and how far the audit looked."""
-    limit = "" if figures["max_error"] is None else ", its error passes the limit"
+    limit = "" if figures["max_error"] is None else ", passes the limit"
     notes = [
         figures["allowed"],
-        "Figures are medians over the starts. A rollout is valid until its correlation with the "
-        f"solver's falls under {LEAST_CORRELATION}{limit}, or it blows up: until it is not finite, "
-        f"or {BLOW_UP_FACTOR} times as large as any clean output of the solver.",
+        "Figures are medians over the starts. A rollout is valid until it loses the solver"
+        f"{limit} or blows up. It has lost the solver at an error of {GROSS_ERROR:.0%} of the "
+        f"spread, or of {SLIGHT_ERROR:.0%} if the correlation is under {LEAST_CORRELATION}. It has "
+        f"blown up if it is not finite, or goes {BLOW_UP_FACTOR} times as far as the solver does.",
         "In a chaotic system any error grows. So the solver also takes over after the model's "
         "first step, and a model with this one-step error cannot expect to stay valid for longer.",
         "The mean drifts by a share of the spread, and the spectrum by a share of the variance.",

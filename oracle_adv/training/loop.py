@@ -31,7 +31,7 @@ from .limits import Limits, Spent
 from .opening import opening_pairs
 from .planning import goes_in_rounds
 from .pool import Pool
-from .rollouts import RolloutTraining, for_horizon
+from .rollouts import RolloutTraining, calls_to_check, check_first_steps, for_horizon
 from .rounds import Rounds
 from .run import Run
 from .samples import SURVEYED, CleanPairs, Samples
@@ -119,7 +119,7 @@ def train(
         outputs: Stored targets of `xs`, which are used where a clean input's label is needed. If
             there is an oracle, a few must pass [`check_dataset`][oracle_adv.check_dataset]. In
             rounds, their inputs are never solved, and two inputs very near them make that check.
-            They are not used with a `horizon`. By default the oracle solves the clean inputs.
+            With a `horizon` they are only checked. By default the oracle solves the clean inputs.
         source: How attacked pairs are made. The default is `Reuse()`; `Attacked()` is the paper's.
         replay: How many earlier pairs are trained on again with each new one: by default 1 for
             `Reuse`, and otherwise 0. Raise it where solves cost far more than updates.
@@ -158,6 +158,7 @@ def train(
     arguments.check_task(
         oracle, constraint, outputs=outputs, source=source, replay=replay, max_solves=max_solves
     )
+    stored_steps = None if horizon is None else outputs
     oracle, source, replay, outputs = for_horizon(
         RolloutTraining(oracle=oracle, source=source, replay=replay, outputs=outputs),
         constraint,
@@ -242,6 +243,7 @@ def train(
                 oracle,
                 samples,
                 outputs=outputs,
+                stored_steps=stored_steps,
                 source=source,
                 limits=limits,
                 account=account,
@@ -308,6 +310,7 @@ def _clean_pairs(
     samples: Samples,
     *,
     outputs: PyTree,
+    stored_steps: PyTree,
     source: AbstractSource,
     limits: Limits,
     account: Account,
@@ -317,21 +320,27 @@ def _clean_pairs(
     """The clean pairs that the run needs: all if it trains on their labels, and else a few.
 
     A run that resumes takes them from its checkpoint. It solves only the first few again, to see
-    that the oracle is still the same.
+    that the oracle is still the same. `stored_steps` are the outputs that were given with a
+    `horizon`, which are only checked.
     """
     needs_all = samples.radii is None or source.keeps_label
     count = samples.size if needs_all else min(SURVEYED, samples.size)
     if oracle is not None:
         solves = count if outputs is None else solves_for_stored_pairs(oracle, samples.size, count)
         calls = solves * account.calls_per_solve
+        if stored_steps is not None:
+            calls += calls_to_check(oracle, samples.size)
         work = "the clean inputs take" if outputs is None else "checking the outputs takes"
         arguments.require_solves(limits, calls + 1, reason=f"{work} {calls}")
     if checkpoint is not None and checkpoint.exists and outputs is None:
         count = min(TRIED, count)
 
     with account.charging(limit=limits.max_solves) as charge:
+        checks = (
+            0 if stored_steps is None else check_first_steps(oracle, samples.inputs, stored_steps)
+        )
         fresh = samples.label(oracle, count, outputs=outputs, devices=devices)
-    num_solves = charge.or_else(fresh.num_solves * account.calls_per_solve)
+    num_solves = charge.or_else(checks + fresh.num_solves * account.calls_per_solve)
     if outputs is not None:
         account.remember(samples.inputs, outputs)
     if checkpoint is None or not checkpoint.exists:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from ..checking.steps import CHECKED_STEPS, check_stored_steps
 from ..constraints.protocol import AbstractConstraint, Region, Vector
 from ..core import integers, trees
 from ..core.arguments import check_count, check_type
@@ -73,6 +74,19 @@ def _replay_for(max_solves: int | None) -> int:
         return _FEWEST_REPLAYS
     check_count("max_solves", max_solves)
     return min(max(_PAIRS_SEEN // max_solves - 1, _FEWEST_REPLAYS), _MOST_REPLAYS)
+
+
+def calls_to_check(trajectory: AbstractOracle | None, size: int) -> int:
+    """The solver calls that `check_first_steps` takes for so many inputs."""
+    assert isinstance(trajectory, Trajectory)
+    return min(CHECKED_STEPS, size) * tasks.calls_per_solve(trajectory.oracle)
+
+
+def check_first_steps(trajectory: AbstractOracle | None, xs: State, outputs: Output) -> int:
+    """Raises unless stored outputs are the solver's first steps. It returns the calls it took."""
+    assert isinstance(trajectory, Trajectory)
+    solves = check_stored_steps(trajectory.oracle, xs, outputs, trajectory.feedback)
+    return calls_to_check(trajectory, solves)
 
 
 def loss_for_rollouts(

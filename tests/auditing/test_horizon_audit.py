@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from helpers import Linear
 
 import oracle_adv as oa
 from oracle_adv.cli import main
+from oracle_adv.core.output_errors import fit_measure
+from oracle_adv.metrics.yardstick import Yardstick
 
 POINTS = 16
 GRID = 2 * np.pi * np.arange(POINTS) / POINTS
@@ -173,3 +176,54 @@ def test_arguments_that_do_not_fit_are_named():
         oa.audit(Linear(SHIFT), ORACLE, WAVES, BALL, horizon=3, reference=ORACLE)
     with pytest.raises(ValueError, match="feeds each output back in"):
         oa.audit(lambda u: u[:3], oa.FunctionOracle(lambda u: u[:3]), WAVES, BALL, horizon=3)
+
+
+def yardstick_for(targets, **options):
+    extremes = np.stack([targets.min(axis=0), targets.max(axis=0)])
+    return Yardstick.fitted(fit_measure(targets, **options), targets, extremes, grid_axes=1)
+
+
+def test_neither_an_offset_nor_a_larger_channel_nor_a_fill_value_hides_a_blow_up():
+    def fields(temperature, velocity):
+        return np.stack([300 + temperature * WAVES, velocity * WAVES], axis=1)
+
+    steps = np.stack([fields(500, 1), fields(2, 300), fields(50, 50)], axis=1)
+    blown_up = yardstick_for(fields(2, 1)).has_blown_up(steps, np.ones((4, 2)))
+    assert blown_up.tolist() == [[True, True, False]] * 4
+
+    is_sea = np.arange(POINTS) > 0
+    yardstick = yardstick_for(np.where(is_sea, WAVES, 1e20), weights=is_sea * 1.0)
+    steps = np.where(is_sea, np.stack([300 * WAVES, WAVES], axis=1), 1e30)
+    assert yardstick.has_blown_up(steps, np.ones((4, 1))).tolist() == [[True, False]] * 4
+
+
+def test_a_correlation_overrules_neither_a_gross_error_nor_a_slight_one():
+    # The first two have a correlation of 1, and the last two of -1.
+    targets = np.stack([WAVES, WAVES, 0.02 * WAVES, 0.2 * WAVES], axis=1)
+    outputs = np.stack([WAVES + 1, 3 * WAVES, -0.02 * WAVES, -0.2 * WAVES], axis=1)
+    gaps = yardstick_for(WAVES).compare(outputs, targets)
+    assert gaps.is_lost.tolist() == [[True, True, False, True]] * 4
+
+
+@pytest.mark.slow
+def test_what_the_solver_does_from_a_changed_start_is_no_blow_up():
+    result = oa.audit(Linear(SHIFT), ORACLE, 1e-6 * WAVES, BALL, horizon=2, steps=2, **QUIET)
+    assert not any(batch.blow_up_step.any() for batch in result.models["model"].starts.values())
+
+
+@pytest.mark.slow
+def test_a_model_whose_derivative_misses_a_part_is_no_pass():
+    def model(u):
+        return SHIFT @ u + jax.lax.stop_gradient(0.5 * (UNSTABLE - SHIFT) @ u)
+
+    result = oa.audit(model, ORACLE, WAVES, BALL, horizon=2, max_error=0.0005, **QUIET)
+    assert result.search == "guided" and result.verdict != "pass"
+
+
+@pytest.mark.slow
+def test_a_borrowed_gradient_passes_only_with_a_margin():
+    oracle = oa.BorrowedGradient(ORACLE, lender=oa.FunctionOracle(Linear(SHIFT)))
+    models = {"near": Linear(0.99 * SHIFT), "far": Linear(0.999 * SHIFT)}
+    result = oa.audit(models, oracle, WAVES, BALL, horizon=2, max_error=0.03, **QUIET)
+    verdicts = {name: found["verdict"] for name, found in result.figures["models"].items()}
+    assert verdicts == {"near": "undecided", "far": "pass"}

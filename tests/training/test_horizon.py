@@ -169,3 +169,18 @@ def test_the_loss_stresses_the_error_that_a_rollout_keeps():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         oa.train(Linear(TURN), oa.FunctionOracle(Linear(TURN)), XS, BALL, **options, **QUICK)
+
+
+@pytest.mark.parametrize("constraint", [None, BALL])
+def test_outputs_of_another_time_step_are_refused(constraint):
+    oracle, outputs = oa.FunctionOracle(Linear(TURN)), XS @ (TURN @ TURN).T
+    with pytest.raises(ValueError, match="one step of the oracle after its input"):
+        oa.train(Linear(TURN), oracle, XS, constraint, horizon=3, outputs=outputs, **QUICK)
+
+
+@pytest.mark.slow
+def test_the_check_of_the_outputs_is_counted():
+    solver = Solver()
+    options = {"horizon": 3, "outputs": XS @ TURN.T, "max_solves": 40, **QUICK}
+    result = oa.train(Linear(TURN), oa.ExternalOracle(solver), XS, BALL, **options)
+    assert result.history[-1].num_solves == len(solver.asked) <= 40
