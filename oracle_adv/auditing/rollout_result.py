@@ -38,7 +38,7 @@ class RolloutAudit(AbstractAudit):
         ```python
         oracle, xs = oa.FunctionOracle(lambda u: u), np.array([[1.0, 2.0], [2.0, 1.0]])
         report = oa.audit(lambda u: 2 * u, oracle, xs, oa.LpBall(0.01), horizon=4)
-        print(report.models["model"].starts["clean"].blow_up_step)  # -> [7 7]
+        print(report.models["model"].starts["clean"].blow_up_step)  # -> [6 6]
         ```
 
     Attributes:
