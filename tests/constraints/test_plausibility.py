@@ -47,7 +47,7 @@ def test_deviations_and_distance_are_mahalanobis_lengths(rng):
     found = assess(data, change)
     precision = np.linalg.inv(np.cov(data.T))
     offset = data[0] + change - data.mean(axis=0)
-    assert found.plausible and "resembles their differences" in found.summary
+    assert found.plausible and "in directions in which they vary" in found.summary
     assert found.deviations == pytest.approx(np.sqrt(change @ precision @ change), rel=1e-6)
     assert found.distance == pytest.approx(np.sqrt(offset @ precision @ offset / 5), rel=1e-6)
 
