@@ -24,6 +24,12 @@ def judge_rollouts(
     horizon = found.departure.error.shape[1]
     blow_ups = _blow_ups(model, found, horizon)
     gaps = (*gaps, *_failures(model, found))
+    if blow_ups and _all_may_be_growth(found):
+        growth = (
+            f"{blow_ups.pop()} But the solver's own solution is still growing, and may get as "
+            "large. Raise the horizon to find out."
+        )
+        gaps = (*gaps, growth)
     errors = np.concatenate([rollouts.error for rollouts in found.starts.values()])
     largest = float(np.fmax.reduce(errors, axis=None))
     worst_error = math.inf if blow_ups or gaps else largest
@@ -69,6 +75,13 @@ def _blow_ups(model: str, found: RolloutFindings, horizon: int) -> list[str]:
         f"{np.count_nonzero(steps)} of {len(steps)} rollouts of {model} blow up within "
         f"{LONG_RUN * horizon} steps, the first at step {steps[steps > 0].min()}."
     ]
+
+
+def _all_may_be_growth(found: RolloutFindings) -> bool:
+    return all(
+        rollouts.may_be_growth[rollouts.blow_up_step > 0].all()
+        for rollouts in found.starts.values()
+    )
 
 
 def _failures(model: str, found: RolloutFindings) -> list[str]:

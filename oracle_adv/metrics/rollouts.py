@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PyTree
+from jaxtyping import Bool, Float, Int, PyTree
 
 from ..core import trees
 from ..core.batches import batch_size
 from ..core.unrolling import Output, State
 from .stepping import Block, Stepper, block_lengths
-from .yardstick import Gaps, PerStep, Yardstick
+from .yardstick import BLOW_UP_FACTOR, Gaps, PerStep, Yardstick
 
 LONG_RUN = 10  # Blow-ups are looked for over this many horizons.
 
@@ -42,6 +42,8 @@ class Rollouts:
             A model has lost the solver if an error is over the spread, or over a tenth of it at a
             correlation under 0.8.
         blow_up_step: The step at which the model blew up, or 0 if it did not within ten horizons.
+        may_be_growth: Whether that was after the horizon, and the solver was growing so fast that
+            it might be about as large by then.
         status: The status of the solver's first failure, or `OK`.
         spectra: The model's and the solver's, or `None` if there is no field or no such rollout.
     """
@@ -53,6 +55,7 @@ class Rollouts:
     drift: PerStep
     valid_steps: Float[np.ndarray, " batch"]
     blow_up_step: Int[np.ndarray, " batch"]
+    may_be_growth: Bool[np.ndarray, " batch"]
     status: Int[np.ndarray, " batch"]
     spectra: Spectra | None
 
@@ -199,12 +202,14 @@ class _Log:
         self.status = np.zeros(len(self.blow_up_step), np.int32)
         # From a changed start the solver may go further than from any clean one.
         self.solver_sizes = np.ones((len(self.status), len(course.yardstick.ranges)))
+        self.solver_peaks: dict[int, np.ndarray] = {}  # In each block, by the step that ends it.
 
     def compare_with(self, truth: Block) -> None:
         block, yardstick = next(self.blocks), self.course.yardstick
         reached = np.fmax.reduce(yardstick.sizes(truth.outputs), axis=1)
         self.solver_sizes = np.fmax(self.solver_sizes, reached)
         self._note_blow_ups(block)
+        self.solver_peaks[self.steps] = reached
         length = truth.status.shape[1]
         first_failure = truth.status[np.arange(len(self.status)), (truth.status != 0).argmax(1)]
         self.status = np.where(self.status == 0, first_failure, self.status)
@@ -230,6 +235,18 @@ class _Log:
         is_new = has_blown_up.any(axis=1) & (self.blow_up_step == 0)
         self.blow_up_step[is_new] = self.steps + 1 + has_blown_up.argmax(axis=1)[is_new]
         self.steps += has_blown_up.shape[1]
+
+    def _may_be_growth(self) -> Bool[np.ndarray, " batch"]:
+        """Extrapolates the solver's growth in the second half of the horizon to each blow-up."""
+        horizon, peaks = self.course.horizon, self.solver_peaks
+        middle = max(step for step in peaks if step <= max(1, horizon / 2))
+        early = np.fmax.reduce([peak for step, peak in peaks.items() if step <= middle])
+        late = np.fmax.reduce(list(peaks.values()))
+        further_steps = (self.blow_up_step - horizon)[:, None]
+        with np.errstate(all="ignore"):
+            expected = late * (late / early) ** (further_steps / (horizon - middle))
+        is_near = expected > BLOW_UP_FACTOR / 2 * self.solver_sizes
+        return (is_near & (further_steps > 0)).any(axis=1)
 
     def result(self, *, is_solver: bool = False) -> Rollouts:
         """With `is_solver`, what looks like a blow-up is a failed solve, and nothing is known."""
@@ -257,6 +274,7 @@ class _Log:
             drift=np.where(has_blown_up, lost, gaps.drift),
             valid_steps=np.where(has_ended.any(axis=1), valid_steps, horizon),
             blow_up_step=self.blow_up_step,
+            may_be_growth=self._may_be_growth(),
             status=self.status,
             spectra=spectra,
         )

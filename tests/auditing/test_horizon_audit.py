@@ -212,6 +212,16 @@ def test_what_the_solver_does_from_a_changed_start_is_no_blow_up():
 
 
 @pytest.mark.slow
+def test_a_right_model_of_a_growing_solution_does_not_fail_but_one_that_outgrows_it_does():
+    models = {"right": Linear(1.1 * SHIFT), "unstable": Linear(1.1 * UNSTABLE)}
+    oracle = oa.FunctionOracle(Linear(1.1 * SHIFT))
+    result = oa.audit(models, oracle, WAVES, BALL, horizon=10, max_error=0.5, steps=2, **QUIET)
+    right, unstable = result.figures["models"].values()
+    assert right["verdict"] == "undecided" and "still growing" in right["reasons"][-1]
+    assert unstable["verdict"] == "fail"
+
+
+@pytest.mark.slow
 def test_a_model_whose_derivative_misses_a_part_is_no_pass():
     def model(u):
         return SHIFT @ u + jax.lax.stop_gradient(0.5 * (UNSTABLE - SHIFT) @ u)
