@@ -58,6 +58,12 @@ CHARTS = [
         columns=("Clean starts", "Randomly changed starts", "Attacked starts"),
     ),
     Chart(
+        page="performance.md",
+        picture="few_solves_fields.png",
+        axis_label="mean relative L2 error, %",
+        columns=("Clean", "Shifted", "Attacked"),
+    ),
+    Chart(
         page="paper.md",
         picture="paper_objectives.png",
         axis_label="mean squared error after the attack, in units of 1e-4",
@@ -90,7 +96,7 @@ def draw(chart):
         values = [number_in(row[column]) for row in rows]
         axes.barh(positions, values, thickness, label=column.strip("`"), log=chart.logarithmic)
 
-    titles = [next(iter(row.values())).replace("`", "") for row in rows]
+    titles = [re.sub(r"[`*]", "", next(iter(row.values()))) for row in rows]
     axes.set_yticks(range(len(rows)), titles)
     axes.invert_yaxis()
     axes.set_xlabel(chart.axis_label)

@@ -3,7 +3,7 @@
     python benchmarks/workers.py [--kind threads | executor | processes] [--max-solves N]
 
 The speed-up is the time that the solves would take in turn, over the time of the whole audit, which
-includes compiling and starting the workers. Without a limit the audit takes about six minutes.
+includes compiling and starting the workers.
 """
 
 import tempfile
