@@ -40,6 +40,7 @@ def guide():
         yield module
 
 
+@pytest.mark.slow
 def test_the_page_uses_public_names_and_prints_what_it_shows(guide):
     assert set(re.findall(r"\boa\.(\w+)", blocks("python"))) <= set(oa.__all__)
     assert "from oracle_adv" not in blocks("python")

@@ -48,7 +48,7 @@ def test_a_bad_warm_start_never_ends_below_the_clean_error(key):
     assert np.all(result.error >= result.clean_error)
 
 
-@pytest.mark.slow(keep=["f32"])
+@pytest.mark.slow
 def test_samples_do_not_affect_each_other(dtype, key):
     xs, keys = XS.astype(dtype), jax.random.split(key, 5)
 

@@ -60,7 +60,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow
 @pytest.mark.parametrize(("objective", "raw", "calls"), CASES.values(), ids=CASES)
 def test_gradient_solver_calls_and_reported_error(objective, raw, calls, key):
     oracle = NumpyOracle()

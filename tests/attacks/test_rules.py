@@ -67,6 +67,7 @@ def top(scores, count):
     return np.isin(range(12), np.argsort(-scores)[:count]) & (scores > 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rules", "update"),
     [

@@ -163,6 +163,7 @@ def test_paid_solves_are_made_once_and_handed_back(tmp_path):
     assert np.array_equal(solved.outputs[:, mask], solved.inputs[:, mask])
 
 
+@pytest.mark.slow
 def test_the_limit_counts_each_step_of_a_rollout():
     calls = []
     step = oa.ExternalOracle(lambda x: calls.append(1) or 0.9 * x)

@@ -90,6 +90,7 @@ def test_without_a_limit_nothing_passes():
     assert report.worst_error == pytest.approx(0.005 / np.sin(XS[:16]).std(axis=0).min(), rel=0.02)
 
 
+@pytest.mark.slow
 def test_more_inputs_and_limits_never_turn_a_failure_into_a_pass():
     xs = XS.copy()
     xs[41, 0] = 1.5

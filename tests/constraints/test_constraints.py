@@ -139,6 +139,7 @@ def corners(constraint, x):
     return x + constraint.radius * np.array(list(itertools.product([-1, 1], repeat=n)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constraint", [oa.LpBall(2.0, 1), oa.LpBall(0.5, np.inf), oa.Flips(3)])
 @pytest.mark.parametrize("seed", [3, 4])
 def test_the_default_comes_within_two_percent_of_brute_force(constraint, seed, key):

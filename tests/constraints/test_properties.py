@@ -111,6 +111,7 @@ def stacked(samples):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *samples)
 
 
+@pytest.mark.slow
 def test_the_default_attack_and_all_its_probes_keep_to_the_constraint(key):
     seen = []
     result = oa.attack(entries, recording_oracle(seen), XS, CONSTRAINT, key=key, steps=10)

@@ -167,6 +167,7 @@ def make():
 """
 
 
+@pytest.mark.slow
 def test_an_audit_of_a_table_writes_its_worst_cases_with_their_texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "parts.py").write_text(PARTS)

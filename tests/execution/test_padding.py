@@ -22,7 +22,7 @@ ORACLES = {
 }
 
 
-@pytest.mark.slow(keep=["black box"])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORACLES)
 def test_debug_nans_is_quiet_on_healthy_input(name):
     oracle = ORACLES[name]
@@ -59,6 +59,7 @@ def external(seen):
     return oa.ExternalOracle(lambda x: seen.append(x) or np.sin(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [subclass, function, external])
 def test_a_host_solver_sees_only_the_solves_that_are_counted(make):
     seen = []

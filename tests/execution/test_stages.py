@@ -22,7 +22,7 @@ JOBS = {
 }
 
 
-@pytest.mark.slow(keep=["attack-host", "1-to-2 norm-JAX"])
+@pytest.mark.slow
 @pytest.mark.parametrize("oracle", [BURGERS, NumpyOracle(has_vjp=False)], ids=["JAX", "host"])
 @pytest.mark.parametrize("job", JOBS)
 def test_a_plain_call_agrees_with_one_under_jit(job, oracle):

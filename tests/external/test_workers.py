@@ -189,6 +189,7 @@ def test_a_job_that_an_executor_cancels_is_not_kept_as_a_failure(tmp_path):
     assert oa.label(oracle, numbered(3)).ok.all() and executor.jobs == 4
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker_solves_every_input(tmp_path):
     from distributed import Client, LocalCluster
 

@@ -47,7 +47,7 @@ def rollout_case():
     return lambda frames: frames[0] * frames[1], oracle, np.linspace(0.1, 2, 9)
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "of"),
     [

@@ -18,6 +18,7 @@ XS = np.float32(np.random.default_rng(0).normal(size=(12, 4)))
 ORACLE = oa.FunctionOracle(jnp.sin)
 
 
+@pytest.mark.slow
 def test_a_torch_module_gives_what_its_jax_twin_does():
     torch.manual_seed(0)
     nn = torch.nn
@@ -46,6 +47,7 @@ def test_a_torch_module_gives_what_its_jax_twin_does():
     assert not module[3].running_mean.any()
 
 
+@pytest.mark.slow
 def test_neuraloperator_on_an_odd_grid_with_channels():
     from neuralop.models import FNO
 

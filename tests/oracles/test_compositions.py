@@ -97,7 +97,7 @@ class Model(Linear):
         return super().__call__(x.reshape(8))
 
 
-@pytest.mark.slow(keep=["borrowed-black box", "rollout-implicit"])
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrapper", "solver"), CASES)
 def test_a_composition_gives_the_closed_form_everywhere(wrapper, solver):
     wrap, reads_frame = WRAPPERS[wrapper]

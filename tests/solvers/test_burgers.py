@@ -128,6 +128,7 @@ def test_an_unstable_step_is_reported_with_one_that_works():
     assert gap(oa.Burgers(128, viscosity=8e-3, dt=float(dt))(x), SMALL(x)) < 1e-2
 
 
+@pytest.mark.slow
 def test_bad_samples_leave_the_others_alone():
     good = np.float32(smooth_noise(8, 128))
     xs = np.stack([good, np.nan * good, 1e6 * good, 0 * good])
