@@ -65,7 +65,7 @@ def assert_allowed(calls, xs, ball):
         assert np.all((ball.lower["u"] <= x["u"]) & (x["u"] <= ball.upper["u"]))
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("has_adjoint", [False, True])
 def test_no_call_leaves_a_random_constraint(has_adjoint):
     solver = Solver()

@@ -313,6 +313,7 @@ class TestWithoutAVjp:
         assert result.error[0] > result.clean_error[0]
         assert 0.7 * limit < int(result.num_solves[0]) == oracle.calls.forward <= limit
 
+    @pytest.mark.slow
     def test_stopped_and_borrowed_gradients_say_so(self, key):
         black_box = oa.FunctionOracle(jnp.tanh, vjp=False)
         stop = oa.Discrepancy(stop_gradient=True)

@@ -138,7 +138,7 @@ def test_all_stages_share_one_chunk_size(monkeypatch):
     assert list(sizes) == [5] and len(sizes[5]) == 8
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "vjp"), [(60, True), (700, True), (300, False), (None, False)])
 def test_it_keeps_within_its_solves_and_counts_them_all(limit, vjp):
     calls = []

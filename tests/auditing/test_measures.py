@@ -64,6 +64,7 @@ def test_weights_count_in_the_error_and_in_the_spread():
     assert measure(targets[1], targets[0]) == pytest.approx([error / spread], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mask_excuses_the_model_and_the_solver():
     sea, xs = np.arange(16) < 10, noise(4, 16)
     oracle = oa.FunctionOracle(lambda x: jnp.where(sea, x, jnp.nan))

@@ -145,7 +145,7 @@ def test_a_small_leaf_is_checked_beside_a_large_one(key):
     assert "viscosity" in str(oa.check_oracle(oracle, x, key=key, quiet=True).failures[0])
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("oracle", "x"),
     [

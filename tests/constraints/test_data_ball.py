@@ -26,6 +26,7 @@ def maximise(gain, xs, constraint, key, **options):
     return jax.device_get(result.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count, size", [(200, 6), (12, 40)], ids=["many samples", "few samples"])
 def test_a_linear_error_reaches_its_exact_maximum(count, size, key, rng):
     units = np.logspace(-4, 3, size)

@@ -21,6 +21,7 @@ def pools(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_several_cores_give_exactly_the_results_of_one(pools, monkeypatch, key):
     oracle, ball = oa.Burgers(32, viscosity=0.05), oa.LpBall(0.3)
 

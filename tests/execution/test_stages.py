@@ -30,6 +30,7 @@ def test_a_plain_call_agrees_with_one_under_jit(job, oracle):
     assert gap(JOBS[job](oracle, XS), whole) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_checks_and_the_metrics_share_each_call_of_the_solver(monkeypatch):
     solvers, compile_stage = [], stages._Compiled.__init__
 

@@ -105,6 +105,7 @@ def test_tiny_jacobians_are_exhausted(outputs, inputs, k):
     assert top.exact.all() and gap(top.values[0], np.linalg.svdvals(matrix)[:k]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_lone_large_value_is_not_missed():
     gains = np.ones(2**16, np.float32)
     gains[123] = 1.3
@@ -122,7 +123,7 @@ def test_lanczos_needs_under_half_the_products_on_close_values():
     assert np.all(lanczos.status == oa.Status.NOT_CONVERGED) and not lanczos.exact.any()
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("has_vjp", [True, False])
 def test_missing_derivatives_become_finite_differences(has_vjp, dtype):
     model, _, _ = linear_pair(0, 5, 5, dtype)

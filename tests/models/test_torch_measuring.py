@@ -186,7 +186,7 @@ PACKAGED = {
 }
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PACKAGED)
 def test_products_with_the_jacobian_of_attention(name):
     network = nn.TransformerEncoderLayer(4, 1, 4, batch_first=True)

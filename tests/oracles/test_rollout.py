@@ -42,7 +42,7 @@ PATHS = {
 }
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow
 @pytest.mark.parametrize(("detach", "approximate", "stop"), PATHS.values(), ids=PATHS)
 def test_each_gradient_path_matches_a_plain_composition(detach, approximate, stop, key):
     clean, start = plain_frames(X), X + np.float32(0.05)

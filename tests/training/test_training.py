@@ -32,7 +32,7 @@ def test_a_step_is_plain_gradient_descent():
     assert gap(report.loss[:10], np.mean((XS[:10] @ (MODEL.matrix - TRUTH).T) ** 2, 1)) < 1e-5
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [oa.Reuse(), oa.Attacked(steps=2, jitter=0.25)])
 @pytest.mark.parametrize("has_vjp", [True, False])
 def test_hardening_learns_directions_that_the_data_lack(source, has_vjp):
